@@ -1,0 +1,175 @@
+//! An ordered table on every node, merged by highest revision for each key.
+//!
+//! The node that learns of a change pushes it to all others, coalesced over a short interval.
+//! Whatever a push misses is found later by comparing digests with a random peer, so a quiet
+//! swarm exchanges one digest a node every few seconds.
+
+mod digests;
+mod mend;
+mod table;
+
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort, SpawnErr};
+use serde::{Deserialize, Serialize};
+
+use self::table::Table;
+use crate::{
+    Call, Liveness, Mailbox, Rpc, Supervisor,
+    seam::{Index, KeyRange},
+};
+
+const PUSH_DELAY: Duration = Duration::from_millis(100);
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+/// Entries in one message. With the longest keys it is still well under a frame.
+const BATCH_ENTRIES: usize = 1024;
+
+/// Orders the values that one key has held.
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Revision(pub u64);
+
+impl Revision {
+    #[must_use]
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+/// For one key the greater entry wins, so merging commutes even if two share a revision.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CatalogEntry {
+    pub key: Bytes,
+    pub revision: Revision,
+    pub value: Bytes,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Push(Vec<CatalogEntry>);
+
+impl Call for Push {
+    const METHOD: &'static str = "catalog.push";
+    type Reply = ();
+}
+
+#[derive(Clone)]
+pub struct Catalog {
+    rpc: Rpc,
+    table: Arc<Table>,
+    writer: Mailbox<Request>,
+}
+
+impl Catalog {
+    pub async fn start(
+        rpc: &Rpc,
+        supervisor: &Supervisor,
+        index: Arc<dyn Index>,
+    ) -> Result<Self, SpawnErr> {
+        let table = Arc::new(Table::new(index));
+        let writer = Writer { rpc: rpc.clone(), table: table.clone() };
+        let catalog =
+            Self { rpc: rpc.clone(), table, writer: supervisor.keep("catalog", writer).await? };
+        rpc.router.on(&catalog, async |catalog: Self, Push(entries)| {
+            catalog.merge(entries).await.ok();
+        });
+        mend::start(&catalog);
+        Ok(catalog)
+    }
+
+    /// Records `entry` and tells the other nodes, both shortly. Digests make up for a loss.
+    pub async fn announce(&self, entry: CatalogEntry) {
+        self.writer.ask(|done| Request::Announce(entry, done)).await.ok();
+    }
+
+    /// Records `entries` on this node. A scan that follows sees them, or something newer.
+    pub async fn merge(&self, entries: Vec<CatalogEntry>) -> io::Result<()> {
+        Ok(self.writer.ask(|done| Request::Merge(entries, done)).await?)
+    }
+
+    pub async fn scan(&self, range: KeyRange, limit: usize) -> io::Result<Vec<CatalogEntry>> {
+        let table = self.table.clone();
+        self.rpc.env.offload(move || table.scan(&range, limit)).await
+    }
+
+    /// The entries for those of `keys` that have one.
+    pub async fn get(&self, keys: Vec<Bytes>) -> io::Result<Vec<CatalogEntry>> {
+        let table = self.table.clone();
+        let get = move || keys.iter().filter_map(|key| table.get(key).transpose()).collect();
+        self.rpc.env.offload(get).await
+    }
+}
+
+enum Request {
+    Announce(CatalogEntry, RpcReplyPort<()>),
+    Merge(Vec<CatalogEntry>, RpcReplyPort<()>),
+    Push,
+}
+
+/// The table's only writer. If a write fails it crashes, and its restart recounts the digests.
+#[derive(Clone)]
+struct Writer {
+    rpc: Rpc,
+    table: Arc<Table>,
+}
+
+/// The newest entry for each key that was announced since the last push.
+type Outbox = BTreeMap<Bytes, CatalogEntry>;
+
+impl Writer {
+    async fn merge(&self, entries: Vec<CatalogEntry>) -> io::Result<()> {
+        let table = self.table.clone();
+        self.rpc.env.offload(move || table.merge(entries)).await
+    }
+
+    async fn push(&self, outbox: &mut Outbox) -> io::Result<()> {
+        let entries: Vec<_> = std::mem::take(outbox).into_values().collect();
+        for node in self.rpc.peers.roster().iter() {
+            if !entries.is_empty() && self.rpc.peers.liveness(node.id) != Liveness::Down {
+                self.rpc.notify(node.clone(), Push(entries.clone()), CALL_TIMEOUT);
+            }
+        }
+        self.merge(entries).await
+    }
+}
+
+impl Actor for Writer {
+    type Msg = Request;
+    type State = Outbox;
+    type Arguments = ();
+
+    async fn pre_start(&self, _: ActorRef<Request>, (): ()) -> Result<Outbox, ActorProcessingErr> {
+        let table = self.table.clone();
+        self.rpc.env.offload(move || table.load()).await?;
+        Ok(Outbox::new())
+    }
+
+    async fn handle(
+        &self,
+        myself: ActorRef<Request>,
+        request: Request,
+        outbox: &mut Outbox,
+    ) -> Result<(), ActorProcessingErr> {
+        match request {
+            Request::Announce(entry, done) => {
+                done.send(()).ok();
+                if outbox.is_empty() {
+                    myself.send_after(PUSH_DELAY, || Request::Push);
+                }
+                if outbox.get(&entry.key).is_none_or(|waiting| *waiting < entry) {
+                    outbox.insert(entry.key.clone(), entry);
+                }
+                if outbox.len() >= BATCH_ENTRIES {
+                    self.push(outbox).await?;
+                }
+            }
+            Request::Merge(entries, done) => {
+                self.merge(entries).await?;
+                done.send(()).ok();
+            }
+            Request::Push => self.push(outbox).await?,
+        }
+        Ok(())
+    }
+}

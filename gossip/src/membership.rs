@@ -1,0 +1,223 @@
+//! SWIM, by foca, which does no I/O of its own: this actor gives it a network and timers.
+
+use std::{
+    num::NonZeroU32,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use bytes::{Buf, BufMut, Bytes};
+use foca::{AccumulatingRuntime, Foca, Header, Member, State, Timer};
+use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort, SpawnErr};
+use rand::{SeedableRng, rngs::StdRng};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{Call, Contact, Liveness, Mailbox, NodeId, Rpc, Supervisor, codec, seam::Lane};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+const GREET_EVERY: Duration = Duration::from_millis(250);
+const GREETINGS_AT_ONCE: usize = 2;
+
+/// A node in one of its lives. SWIM never takes back "down", so a node that hears of its own
+/// death, or restarts, goes on in a later life.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    contact: Contact,
+    life: u64,
+}
+
+impl foca::Identity for Identity {
+    type Addr = NodeId;
+
+    fn renew(&self) -> Option<Self> {
+        Some(Self { contact: self.contact.clone(), life: self.life + 1 })
+    }
+
+    fn addr(&self) -> NodeId {
+        self.contact.id
+    }
+
+    fn win_addr_conflict(&self, rival: &Self) -> bool {
+        self.life > rival.life
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Swim(Bytes);
+
+impl Call for Swim {
+    const METHOD: &'static str = "swim";
+    type Reply = ();
+
+    fn lane(&self) -> Lane {
+        Lane::Probe
+    }
+}
+
+pub enum Event {
+    Received(Bytes, RpcReplyPort<()>),
+    Timer(Timer<Identity>),
+    Greet,
+}
+
+/// Keeps [`crate::Peers`] told of who is up, suspect or down.
+#[derive(Clone)]
+pub struct Membership {
+    rpc: Rpc,
+    me: Contact,
+    /// Outlives the actor, so that a restart never reuses a life.
+    life: Arc<AtomicU64>,
+}
+
+impl Membership {
+    /// `boot` counts this node's starts. A wall clock would do, until it was set back.
+    pub async fn start(
+        rpc: &Rpc,
+        supervisor: &Supervisor,
+        me: Contact,
+        boot: u32,
+    ) -> Result<(), SpawnErr> {
+        let life = Arc::new(AtomicU64::new(u64::from(boot) << 32));
+        let mailbox = supervisor.keep("membership", Self { rpc: rpc.clone(), me, life }).await?;
+        rpc.router.on(&mailbox, async |mailbox: Mailbox<Event>, Swim(data)| {
+            mailbox.ask(|done| Event::Received(data, done)).await.ok();
+        });
+        Ok(())
+    }
+
+    /// Greets members that SWIM does not count as alive: newcomers, and the far side of a
+    /// partition that may have healed.
+    fn greet(&self, swim: &mut Protocol) -> Result<(), foca::Error> {
+        let mut silent = self.rpc.peers.roster().to_vec();
+        silent.retain(|node| swim.liveness(node.id) == Liveness::Down);
+        for _ in 0..silent.len().min(GREETINGS_AT_ONCE) {
+            swim.greeted += 1;
+            let contact = silent[swim.greeted % silent.len()].clone();
+            swim.foca.announce(Identity { contact, life: 0 }, &mut swim.effects)?;
+        }
+        Ok(())
+    }
+
+    fn carry_out(&self, myself: &ActorRef<Event>, swim: &mut Protocol) {
+        while let Some((to, data)) = swim.effects.to_send() {
+            self.rpc.notify(to.contact, Swim(data), PROBE_TIMEOUT);
+        }
+        while let Some((after, timer)) = swim.effects.to_schedule() {
+            myself.send_after(after, || Event::Timer(timer));
+        }
+        // Suspicion raises no notification, so the member list is read instead.
+        while swim.effects.to_notify().is_some() {}
+        let roster = self.rpc.peers.roster();
+        let opinions = roster.iter().map(|node| (node.id, swim.liveness(node.id)));
+        self.rpc.peers.set_liveness(opinions.collect());
+        self.life.store(swim.foca.identity().life, Ordering::Relaxed);
+    }
+}
+
+pub struct Protocol {
+    foca: Foca<Identity, Bincode, StdRng, foca::NoCustomBroadcast>,
+    effects: AccumulatingRuntime<Identity>,
+    greeted: usize,
+}
+
+impl Protocol {
+    fn liveness(&self, node: NodeId) -> Liveness {
+        let member = self.foca.iter_members().find(|member| member.id().contact.id == node);
+        match member.map(Member::state) {
+            Some(State::Alive) => Liveness::Up,
+            Some(State::Suspect) => Liveness::Suspect,
+            Some(State::Down) | None => Liveness::Down,
+        }
+    }
+}
+
+impl Actor for Membership {
+    type Msg = Event;
+    type State = Protocol;
+    type Arguments = ();
+
+    async fn pre_start(
+        &self,
+        myself: ActorRef<Event>,
+        (): (),
+    ) -> Result<Protocol, ActorProcessingErr> {
+        const TYPICAL_SWARM: NonZeroU32 = NonZeroU32::new(10).unwrap();
+        let mut config = foca::Config::new_lan(TYPICAL_SWARM);
+        // `greet` does this, from the roster and much sooner.
+        config.periodic_announce = None;
+        config.periodic_announce_to_down_members = None;
+        let life = self.life.fetch_add(1, Ordering::Relaxed) + 1;
+        let identity = Identity { contact: self.me.clone(), life };
+        let random = StdRng::seed_from_u64(self.rpc.env.random());
+        myself.send_message(Event::Greet)?;
+        let foca = Foca::new(identity, config, random, Bincode);
+        Ok(Protocol { foca, effects: AccumulatingRuntime::new(), greeted: 0 })
+    }
+
+    async fn handle(
+        &self,
+        myself: ActorRef<Event>,
+        event: Event,
+        swim: &mut Protocol,
+    ) -> Result<(), ActorProcessingErr> {
+        let outcome = match event {
+            Event::Received(data, done) => {
+                done.send(()).ok();
+                swim.foca.handle_data(&data, &mut swim.effects)
+            }
+            Event::Timer(timer) => swim.foca.handle_timer(timer, &mut swim.effects),
+            Event::Greet => {
+                myself.send_after(GREET_EVERY, || Event::Greet);
+                self.greet(swim)
+            }
+        };
+        if let Err(error) = outcome {
+            tracing::debug!(%error, "SWIM dropped an event");
+        }
+        self.carry_out(&myself, swim);
+        Ok(())
+    }
+}
+
+struct Bincode;
+
+impl Bincode {
+    /// foca fills a packet until a member does not fit, so a failure must write nothing.
+    fn put(value: &impl Serialize, mut packet: impl BufMut) -> std::io::Result<()> {
+        let bytes = codec::encode(value);
+        if bytes.len() > packet.remaining_mut() {
+            return Err(std::io::ErrorKind::WriteZero.into());
+        }
+        packet.put(bytes);
+        Ok(())
+    }
+
+    fn take<T: DeserializeOwned>(mut packet: impl Buf) -> std::io::Result<T> {
+        let (value, rest) = codec::decode_front(packet.chunk())?;
+        packet.advance(packet.chunk().len() - rest.len());
+        Ok(value)
+    }
+}
+
+impl foca::Codec<Identity> for Bincode {
+    type Error = std::io::Error;
+
+    fn encode_header(&mut self, header: &Header<Identity>, to: impl BufMut) -> std::io::Result<()> {
+        Self::put(header, to)
+    }
+
+    fn decode_header(&mut self, from: impl Buf) -> std::io::Result<Header<Identity>> {
+        Self::take(from)
+    }
+
+    fn encode_member(&mut self, member: &Member<Identity>, to: impl BufMut) -> std::io::Result<()> {
+        Self::put(member, to)
+    }
+
+    fn decode_member(&mut self, from: impl Buf) -> std::io::Result<Member<Identity>> {
+        Self::take(from)
+    }
+}

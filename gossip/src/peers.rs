@@ -1,0 +1,82 @@
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use crate::{Contact, NodeId};
+
+/// How long a missed call counts against a node that has not answered since.
+const DOUBT: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Liveness {
+    Up,
+    Suspect,
+    Down,
+}
+
+/// Who belongs to the swarm, and who seems alive.
+///
+/// It has two sources: SWIM, and this peer's own calls. The second notices a death at once,
+/// and is all that a client has.
+#[derive(Default)]
+pub struct Peers(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    roster: Arc<[Contact]>,
+    swim: BTreeMap<NodeId, Liveness>,
+    answered: BTreeMap<NodeId, Instant>,
+    missed: BTreeMap<NodeId, Instant>,
+}
+
+impl Peers {
+    /// Every other member. The layer above decides who they are.
+    pub fn roster(&self) -> Arc<[Contact]> {
+        self.0.lock().roster.clone()
+    }
+
+    pub fn set_roster(&self, roster: Vec<Contact>) {
+        self.0.lock().roster = roster.into();
+    }
+
+    /// SWIM's opinion. A peer that does not run SWIM takes everyone to be up.
+    pub fn liveness(&self, node: NodeId) -> Liveness {
+        self.0.lock().swim.get(&node).copied().unwrap_or(Liveness::Up)
+    }
+
+    pub(crate) fn set_liveness(&self, swim: BTreeMap<NodeId, Liveness>) {
+        self.0.lock().swim = swim;
+    }
+
+    /// Whether a request had better go to another node first.
+    pub fn doubts(&self, node: NodeId) -> bool {
+        let state = self.0.lock();
+        let lately = |times: &BTreeMap<NodeId, Instant>| {
+            times.get(&node).is_some_and(|time| time.elapsed() < DOUBT)
+        };
+        let swim_doubts = state.swim.get(&node).is_some_and(|swim| *swim != Liveness::Up);
+        lately(&state.missed) || (swim_doubts && !lately(&state.answered))
+    }
+
+    /// Moves the doubted nodes to the back, and otherwise keeps the order.
+    pub fn live_first(&self, mut nodes: Vec<Contact>) -> Vec<Contact> {
+        nodes.sort_by_cached_key(|node| self.doubts(node.id));
+        nodes
+    }
+
+    pub(crate) fn answered(&self, node: NodeId) {
+        let mut state = self.0.lock();
+        state.missed.remove(&node);
+        state.answered.insert(node, Instant::now());
+    }
+
+    /// Notes that a call `sent` at that time got no answer, unless a later one did.
+    pub fn missed(&self, node: NodeId, sent: Instant) {
+        let mut state = self.0.lock();
+        if state.answered.get(&node).is_none_or(|answered| *answered <= sent) {
+            state.missed.insert(node, Instant::now());
+        }
+    }
+}

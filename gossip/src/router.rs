@@ -1,0 +1,144 @@
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
+
+use bytes::Bytes;
+use futures::{FutureExt, future::BoxFuture};
+use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Call, Env, NodeId,
+    codec::{self, DecodeError},
+    seam::Packet,
+};
+
+/// Why a node did not look at a request. A refused request has had no effect.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("the request could not be read: {0}")]
+    Unreadable(String),
+    #[error("another node answers at that address")]
+    WrongNode,
+    #[error("the node does not serve `{0}`: it is starting, stopping, or of another build")]
+    NotServed(String),
+}
+
+impl Refusal {
+    pub(crate) fn into_packet(self) -> Packet {
+        Packet { frame: codec::encode(&Err::<(), _>(self)), bulk: Bytes::new() }
+    }
+}
+
+impl From<DecodeError> for Refusal {
+    fn from(error: DecodeError) -> Self {
+        Self::Unreadable(error.to_string())
+    }
+}
+
+/// A request's frame is an envelope and then the call; a reply's is a `Result<Reply, Refusal>`.
+#[derive(Serialize, Deserialize)]
+struct Envelope {
+    to: Option<NodeId>,
+    method: String,
+}
+
+pub(crate) fn request_packet<C: Call>(to: Option<NodeId>, call: &C, bulk: Bytes) -> Packet {
+    let envelope = codec::encode(&Envelope { to, method: C::METHOD.into() });
+    Packet { frame: [envelope, codec::encode(call)].concat().into(), bulk }
+}
+
+type Answer = BoxFuture<'static, Packet>;
+type Handler = Arc<dyn Fn(&[u8], Bytes) -> Result<Answer, DecodeError> + Send + Sync>;
+
+/// Hands each request to the handler of its method.
+#[derive(Clone)]
+pub struct Router {
+    env: Env,
+    id: Arc<OnceLock<NodeId>>,
+    handlers: Arc<RwLock<BTreeMap<&'static str, Handler>>>,
+}
+
+impl Router {
+    pub fn new(env: Env) -> Self {
+        Self { env, id: Arc::default(), handlers: Arc::default() }
+    }
+
+    /// Says which node this is, once its folder has been read. A client never does.
+    pub fn identify(&self, id: NodeId) {
+        self.id.get_or_init(|| id);
+    }
+
+    pub fn id(&self) -> Option<NodeId> {
+        self.id.get().copied()
+    }
+
+    /// Answers calls of type `C` with `handler`, which gets its own clone of `service`.
+    pub fn on<S, C, F>(&self, service: &S, handler: impl Fn(S, C) -> F + Send + Sync + 'static)
+    where
+        S: Clone + Send + Sync + 'static,
+        C: Call,
+        F: Future<Output = C::Reply> + Send + 'static,
+    {
+        let service = service.clone();
+        self.insert(move |call, _| {
+            handler(service.clone(), call).map(|reply| (reply, Bytes::new()))
+        });
+    }
+
+    /// Like [`Router::on`], for calls that carry bulk bytes in either direction.
+    pub fn on_transfer<S, C, F>(
+        &self,
+        service: &S,
+        handler: impl Fn(S, C, Bytes) -> F + Send + Sync + 'static,
+    ) where
+        S: Clone + Send + Sync + 'static,
+        C: Call,
+        F: Future<Output = (C::Reply, Bytes)> + Send + 'static,
+    {
+        let service = service.clone();
+        self.insert(move |call, bulk| handler(service.clone(), call, bulk));
+    }
+
+    fn insert<C, F>(&self, handler: impl Fn(C, Bytes) -> F + Send + Sync + 'static)
+    where
+        C: Call,
+        F: Future<Output = (C::Reply, Bytes)> + Send + 'static,
+    {
+        let packet =
+            |(reply, bulk)| Packet { frame: codec::encode(&Ok::<_, Refusal>(reply)), bulk };
+        let handler: Handler =
+            Arc::new(move |call, bulk| Ok(handler(codec::decode(call)?, bulk).map(packet).boxed()));
+        self.handlers.write().insert(C::METHOD, handler);
+    }
+
+    /// Answers one request, or returns `None` if the peer stopped or the handler panicked.
+    ///
+    /// The handler runs to its end even if the caller gives up. Handlers rely on that: they hold
+    /// locks across disk writes, and must not let go while a write is in flight.
+    pub async fn dispatch(&self, request: Packet) -> Option<Packet> {
+        match self.route(request) {
+            Ok(answer) => self.env.spawn(answer).await.ok().flatten(),
+            Err(refusal) => Some(refusal.into_packet()),
+        }
+    }
+
+    fn route(&self, request: Packet) -> Result<Answer, Refusal> {
+        let (Envelope { to, mut method }, call) = codec::decode_front(&request.frame)?;
+        let Some(handler) = self.handlers.read().get(method.as_str()).cloned() else {
+            method.truncate(method.floor_char_boundary(64));
+            return Err(Refusal::NotServed(method));
+        };
+        if to.is_some() && to != self.id() {
+            return Err(Refusal::WrongNode);
+        }
+        Ok(handler(call, request.bulk)?)
+    }
+
+    /// Stops serving. Handlers hold the services that hold this router, so this also frees them.
+    pub fn close(&self) {
+        let handlers = std::mem::take(&mut *self.handlers.write());
+        drop(handlers);
+    }
+}

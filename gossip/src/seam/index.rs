@@ -1,0 +1,160 @@
+use std::{collections::BTreeMap, io, ops::Bound, path::Path, time::Duration};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+/// A key and its new value, or `None` to remove it.
+pub type IndexChange = (Bytes, Option<Bytes>);
+
+/// The keys from `start` up to, and not including, `end`.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeyRange {
+    pub start: Bytes,
+    pub end: Option<Bytes>,
+}
+
+impl KeyRange {
+    pub fn with_prefix(prefix: &[u8]) -> Self {
+        let end = prefix.iter().rposition(|&byte| byte != u8::MAX).map(|last| {
+            let mut end = prefix[..=last].to_vec();
+            end[last] += 1;
+            end.into()
+        });
+        Self { start: Bytes::copy_from_slice(prefix), end }
+    }
+
+    /// The smallest key that sorts after `key`.
+    pub fn successor(key: &[u8]) -> Bytes {
+        [key, &[0]].concat().into()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.end.as_ref().is_some_and(|end| *end <= self.start)
+    }
+
+    pub(crate) fn bounds(&self) -> (Bound<&[u8]>, Bound<&[u8]>) {
+        // An inverted range would make an ordered map panic.
+        let end = self.end.as_deref().map(|end| end.max(&self.start));
+        (Bound::Included(&self.start), end.map_or(Bound::Unbounded, Bound::Excluded))
+    }
+}
+
+/// An ordered table that can be rebuilt. After a crash it may hold anything that it once held,
+/// so no acknowledgement may depend on it. Its methods block: call them through `Env::offload`.
+pub trait Index: Send + Sync {
+    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>>;
+    fn scan(&self, range: &KeyRange, limit: usize) -> io::Result<Vec<(Bytes, Bytes)>>;
+    /// Readers see all of `changes` or none.
+    fn apply(&self, changes: Vec<IndexChange>) -> io::Result<()>;
+    fn clear(&self) -> io::Result<()>;
+}
+
+/// Visits every row in order, holding a page of them at a time.
+pub fn for_each_row(index: &dyn Index, mut visit: impl FnMut(&Bytes, &Bytes)) -> io::Result<()> {
+    let mut rest = KeyRange::default();
+    loop {
+        let rows = index.scan(&rest, 1024)?;
+        let Some((last, _)) = rows.last() else { return Ok(()) };
+        rest.start = KeyRange::successor(last);
+        rows.iter().for_each(|(key, value)| visit(key, value));
+    }
+}
+
+pub struct SledIndex {
+    tree: sled::Tree,
+    /// Dropping the last handle to the database would stop its background flusher.
+    _database: sled::Db,
+}
+
+impl SledIndex {
+    /// Opens a table for each of `names`, starting afresh if sled cannot read its folder.
+    /// The caller must hold the node's folder exclusively.
+    pub fn open<const N: usize>(folder: &Path, names: [&str; N]) -> io::Result<[Self; N]> {
+        let tables = Self::open_tables(folder, &names).or_else(|error| {
+            tracing::warn!(%error, "the index cannot be read, and will be rebuilt");
+            std::fs::remove_dir_all(folder)?;
+            Self::open_tables(folder, &names)
+        })?;
+        tables.try_into().map_err(|_| io::Error::other("a table is missing"))
+    }
+
+    fn open_tables(folder: &Path, names: &[&str]) -> io::Result<Vec<Self>> {
+        const CACHE_BYTES: u64 = 16 << 20;
+        let open = || sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).open();
+        // A database that this process has just dropped keeps its lock until its threads end.
+        let mut opened = open();
+        for _ in 0..100 {
+            match &opened {
+                Err(sled::Error::Io(error)) if error.to_string().contains("acquire lock") => {
+                    std::thread::sleep(Duration::from_millis(20));
+                    opened = open();
+                }
+                _ => break,
+            }
+        }
+        let database = opened?;
+        let table =
+            |name| Ok(Self { tree: database.open_tree(name)?, _database: database.clone() });
+        names.iter().map(table).collect()
+    }
+}
+
+impl Index for SledIndex {
+    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+        Ok(self.tree.get(key)?.map(Bytes::from_owner))
+    }
+
+    fn scan(&self, range: &KeyRange, limit: usize) -> io::Result<Vec<(Bytes, Bytes)>> {
+        let rows = self.tree.range::<&[u8], _>(range.bounds()).take(limit);
+        rows.map(|row| Ok(row.map(|(k, v)| (Bytes::from_owner(k), Bytes::from_owner(v)))?))
+            .collect()
+    }
+
+    fn apply(&self, changes: Vec<IndexChange>) -> io::Result<()> {
+        let mut batch = sled::Batch::default();
+        for (key, value) in changes {
+            match value {
+                Some(value) => batch.insert(&*key, &*value),
+                None => batch.remove(&*key),
+            }
+        }
+        Ok(self.tree.apply_batch(batch)?)
+    }
+
+    fn clear(&self) -> io::Result<()> {
+        Ok(self.tree.clear()?)
+    }
+}
+
+/// The index of simulated nodes and of tests.
+#[derive(Default)]
+pub struct MemoryIndex(Mutex<BTreeMap<Bytes, Bytes>>);
+
+impl Index for MemoryIndex {
+    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+        Ok(self.0.lock().get(key).cloned())
+    }
+
+    fn scan(&self, range: &KeyRange, limit: usize) -> io::Result<Vec<(Bytes, Bytes)>> {
+        let table = self.0.lock();
+        let rows = table.range::<[u8], _>(range.bounds()).take(limit);
+        Ok(rows.map(|(key, value)| (key.clone(), value.clone())).collect())
+    }
+
+    fn apply(&self, changes: Vec<IndexChange>) -> io::Result<()> {
+        let mut table = self.0.lock();
+        for (key, value) in changes {
+            match value {
+                Some(value) => table.insert(key, value),
+                None => table.remove(&key),
+            };
+        }
+        Ok(())
+    }
+
+    fn clear(&self) -> io::Result<()> {
+        self.0.lock().clear();
+        Ok(())
+    }
+}
