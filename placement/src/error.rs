@@ -1,0 +1,70 @@
+use std::fmt::Write;
+
+use dunlin_gossip::{ActorGone, Address, Contact};
+use serde::{Deserialize, Serialize};
+
+use crate::Version;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation failed. The caller adds which operation, and on which path.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Error {
+    #[error("no such file")]
+    NotFound,
+    #[error("it already exists")]
+    Exists,
+    #[error("{}, not at version {wanted}", .found.map_or("it is absent".into(), |v| format!("it is at version {v}")))]
+    WrongVersion { wanted: Version, found: Option<Version> },
+    #[error("it is sealed")]
+    Sealed,
+    #[error(
+        "it already remembers {0} append ids, which is the limit; lower `id_retention`, or append without an id"
+    )]
+    TooManyIds(u32),
+    /// Too few nodes answered, and nothing was changed.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The write may have landed, or may yet land.
+    #[error("{0}")]
+    Unknown(String),
+    #[error("{0}")]
+    Damaged(String),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("the node at {0} holds a different swarm secret")]
+    WrongSecret(Address),
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl Error {
+    /// `headline`, and then a line for each node that did not help.
+    pub(crate) fn too_few(mut headline: String, missing: &[(Contact, String)]) -> Self {
+        let mut missing = missing.to_vec();
+        missing.sort();
+        missing.dedup_by_key(|(node, _)| node.id);
+        for (node, cause) in missing {
+            write!(headline, "\n  missing: {node}: {cause}").ok();
+        }
+        Self::Unavailable(headline)
+    }
+}
+
+impl From<ActorGone> for Error {
+    fn from(gone: ActorGone) -> Self {
+        Self::Unavailable(gone.to_string())
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl From<ractor::SpawnErr> for Error {
+    fn from(error: ractor::SpawnErr) -> Self {
+        Self::Failed(error.to_string())
+    }
+}

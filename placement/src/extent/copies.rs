@@ -1,0 +1,149 @@
+//! Getting an extent onto enough nodes (G1).
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use dunlin_gossip::{Contact, Rpc};
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use tokio::time::{Instant, timeout};
+
+use super::{ExtentId, Extents, Owner, SMALL_EXTENT_BYTES, format, shelf::Keep};
+use crate::{
+    Error, Member, Result,
+    ring::{COPIES, HOMES, is_well_spread},
+};
+
+/// How long a copy that is not strictly needed is awaited from nodes that seem to be down.
+const GRACE_WHEN_DOUBTED: Duration = Duration::from_millis(30);
+
+/// How long a node may take over `bytes` before the next in rank stands in.
+fn patience(bytes: usize) -> Duration {
+    Duration::from_millis(500 + 250 * (bytes >> 20) as u64)
+}
+
+/// The fewest copies that a write may be acknowledged with, in a swarm of that size.
+fn fewest_copies(members: usize) -> usize {
+    if members >= HOMES { COPIES } else { members.min(2) }
+}
+
+impl Extents {
+    /// Stores `data` under a new id, trying until `deadline`. Returns the id and its copies.
+    pub async fn store(
+        &self,
+        owner: Owner,
+        data: Bytes,
+        deadline: Instant,
+    ) -> Result<(ExtentId, u8)> {
+        let env = &self.rpc.env;
+        let id = ExtentId(env.random());
+        let stored = match data.len() {
+            ..=SMALL_EXTENT_BYTES => format::encode(id, owner, &data),
+            _ => env.offload(move || format::encode(id, owner, &data)).await,
+        };
+        let ring = self.view.ring();
+        let mut placing = Placing {
+            rpc: &self.rpc,
+            id,
+            stored,
+            ranking: ring.holders(id.arc()),
+            holders: Vec::new(),
+        };
+        for attempt in 0.. {
+            let missing = placing.go_down_the_ranking().await;
+            let (copies, needed) = (placing.holders.len(), fewest_copies(ring.members.len()));
+            if copies >= needed {
+                break;
+            } else if Instant::now() >= deadline {
+                let headline = format!(
+                    "only {copies} of the {needed} copies that a write needs could be stored"
+                );
+                return Err(Error::too_few(headline, &missing));
+            }
+            env.back_off(attempt).await;
+        }
+        Ok((id, placing.holders.len() as u8))
+    }
+}
+
+struct Placing<'a> {
+    rpc: &'a Rpc,
+    id: ExtentId,
+    stored: Bytes,
+    ranking: Vec<&'a Member>,
+    holders: Vec<&'a Member>,
+}
+
+impl<'a> Placing<'a> {
+    /// Sends copies until they are well spread or no node is left. Returns those that failed.
+    async fn go_down_the_ranking(&mut self) -> Vec<(Contact, String)> {
+        let doubts = |node: &Member| self.rpc.peers.doubts(node.id());
+        let mut untried: Vec<_> =
+            self.ranking.iter().copied().filter(|n| !self.holders.contains(n)).collect();
+        untried.sort_by_cached_key(|node| doubts(node));
+        // Nodes that are still counted on. A slow one drops out of here, and may yet succeed.
+        let mut expected: Vec<&Member> = Vec::new();
+        let mut sending = FuturesUnordered::new();
+        let mut missing = Vec::new();
+        let began = Instant::now();
+
+        while !is_well_spread(self.holders.iter().copied(), self.ranking.iter().copied()) {
+            while let Some(next) = self.next_to_try(&untried, &expected) {
+                let node = untried.remove(next);
+                expected.push(node);
+                sending.push(self.send_to(node).map(move |outcome| (node, outcome)));
+            }
+            let may_settle = self.holders.len() >= fewest_copies(self.ranking.len())
+                && expected.iter().all(|node| doubts(node));
+            let wait = if may_settle { GRACE_WHEN_DOUBTED } else { patience(self.stored.len()) };
+            match timeout(wait, sending.next()).await {
+                Ok(Some((node, outcome))) => {
+                    expected.retain(|other| *other != node);
+                    match outcome {
+                        Ok(()) => self.holders.push(node),
+                        Err(cause) => missing.push((node.contact.clone(), cause)),
+                    }
+                }
+                Err(_) if !may_settle => {
+                    expected.drain(..).for_each(|slow| self.rpc.peers.missed(slow.id(), began));
+                }
+                Ok(None) | Err(_) => break,
+            }
+        }
+        missing
+    }
+
+    /// The position in `untried` of the next node to send to, if the copies in hand and in flight
+    /// are not enough. The last copy goes to a second zone if the others share one.
+    fn next_to_try(&self, untried: &[&Member], expected: &[&Member]) -> Option<usize> {
+        let counted: Vec<&Member> = self.holders.iter().chain(expected).copied().collect();
+        if untried.is_empty()
+            || is_well_spread(counted.iter().copied(), self.ranking.iter().copied())
+        {
+            return None;
+        }
+        let adds_a_zone = |node: &&Member| counted.iter().all(|other| other.zone != node.zone);
+        let in_one_zone = counted.iter().all(|node| node.zone == counted[0].zone);
+        let elsewhere = untried.iter().position(adds_a_zone).filter(|_| in_one_zone);
+        if counted.len() >= COPIES {
+            return elsewhere;
+        }
+        let is_last = counted.len() + 1 == COPIES;
+        Some(
+            elsewhere
+                .filter(|next| is_last && !self.rpc.peers.doubts(untried[*next].id()))
+                .unwrap_or(0),
+        )
+    }
+
+    fn send_to(&self, node: &Member) -> impl Future<Output = Result<(), String>> + use<> {
+        let (rpc, node, stored) = (self.rpc.clone(), node.contact.clone(), self.stored.clone());
+        let keep = Keep { id: self.id, stored_bytes: stored.len() };
+        let task = self.rpc.env.spawn(async move {
+            let reply = rpc.transfer(&node, &keep, stored, 10 * patience(keep.stored_bytes)).await;
+            reply.map_err(|error| error.to_string())?.0.map_err(|error| error.to_string())
+        });
+        task.map(|ended| {
+            ended.ok().flatten().unwrap_or_else(|| Err("this peer is stopping".into()))
+        })
+    }
+}

@@ -1,0 +1,181 @@
+//! The actor that lets one round at a time run on each path, and queues the rest for the next.
+//!
+//! Reads queue too. One that came before a round began is answered by that round, so readers of
+//! a hot file never fight its writers for ballots.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use dunlin_gossip::{Call, Catalog, Mailbox, Revision, Supervisor, seam::Lane};
+use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Files,
+    batch::Batch,
+    head::Head,
+    operation::{Operation, Outcome},
+    route::Routed,
+};
+use crate::{Epoch, FilePath, Result};
+
+const MAX_BATCH_OPERATIONS: usize = 1024;
+const MAX_BATCH_BYTES: u32 = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub struct ReadHead {
+    pub epoch: Epoch,
+    pub path: FilePath,
+}
+
+impl Call for ReadHead {
+    const METHOD: &'static str = "file.read";
+    type Reply = Routed<Head>;
+
+    fn lane(&self) -> Lane {
+        Lane::Delegated
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Submit {
+    pub epoch: Epoch,
+    pub path: FilePath,
+    pub operation: Operation,
+}
+
+impl Call for Submit {
+    const METHOD: &'static str = "file.submit";
+    type Reply = Routed<(Revision, Outcome)>;
+
+    fn lane(&self) -> Lane {
+        Lane::Delegated
+    }
+}
+
+type WriteReply = RpcReplyPort<Result<(Revision, Outcome)>>;
+
+enum Event {
+    Read(FilePath, RpcReplyPort<Result<Head>>),
+    Write(FilePath, Operation, WriteReply),
+    RoundEnded(FilePath),
+}
+
+#[derive(Default)]
+struct Queue {
+    reads: Vec<RpcReplyPort<Result<Head>>>,
+    writes: VecDeque<(Operation, WriteReply)>,
+}
+
+#[derive(Clone)]
+struct Batcher {
+    files: Files,
+    catalog: Catalog,
+}
+
+pub async fn start(files: &Files, catalog: &Catalog, supervisor: &Supervisor) -> Result<()> {
+    let batcher = Batcher { files: files.clone(), catalog: catalog.clone() };
+    let service = (files.clone(), supervisor.keep("batcher", batcher).await?);
+    files.rpc.router.on(
+        &service,
+        async |(files, mailbox): (Files, Mailbox<Event>), ReadHead { epoch, path }| {
+            let answer = mailbox.ask(|reply| Event::Read(path, reply)).await;
+            files.routed(epoch, answer.unwrap_or_else(|gone| Err(gone.into())))
+        },
+    );
+    files.rpc.router.on(
+        &service,
+        async |(files, mailbox): (Files, Mailbox<Event>), call: Submit| {
+            let answer = mailbox.ask(|reply| Event::Write(call.path, call.operation, reply)).await;
+            files.routed(
+                call.epoch,
+                answer.unwrap_or_else(|gone| Err(crate::Error::Unknown(gone.to_string()))),
+            )
+        },
+    );
+    Ok(())
+}
+
+/// Frees the path when its round ends, even by a panic.
+struct Turn(ActorRef<Event>, FilePath);
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.0.send_message(Event::RoundEnded(self.1.clone())).ok();
+    }
+}
+
+impl Batcher {
+    fn begin_round(&self, turn: Turn, queue: &mut Queue) {
+        let mut room = self.files.view.ring().settings.extent_bytes.min(MAX_BATCH_BYTES) as usize;
+        let fitting =
+            queue.writes.iter().take(MAX_BATCH_OPERATIONS).take_while(|(operation, _)| {
+                let carried =
+                    operation.change.payload().map_or(0, |payload| payload.carried().len());
+                room.checked_sub(carried).inspect(|left| room = *left).is_some()
+            });
+        let count = fitting.count().max(1).min(queue.writes.len());
+        let (operations, writers): (Vec<_>, Vec<_>) = queue.writes.drain(..count).unzip();
+        let readers = std::mem::take(&mut queue.reads);
+
+        let Self { files, catalog } = self.clone();
+        self.files.rpc.env.spawn(async move {
+            let batch =
+                Batch { files: &files, catalog: &catalog, path: &turn.1, operations: &operations };
+            let chosen = batch.commit().await;
+            for (number, writer) in writers.into_iter().enumerate() {
+                let outcome =
+                    chosen.as_ref().map(|(head, outcomes)| (head.revision, outcomes[number]));
+                writer.send(outcome.map_err(Clone::clone)).ok();
+            }
+            // Writes can fail where reads would not, as when every disk is full.
+            let read = match chosen {
+                Err(_) if !readers.is_empty() && !operations.is_empty() => {
+                    Batch { operations: &[], ..batch }.commit().await
+                }
+                chosen => chosen,
+            };
+            for reader in readers {
+                reader.send(read.as_ref().map(|(head, _)| head.clone()).map_err(Clone::clone)).ok();
+            }
+            drop(turn);
+        });
+    }
+}
+
+impl Actor for Batcher {
+    type Msg = Event;
+    /// A path is here while a round runs on it. The mailbox bounds what waits.
+    type State = BTreeMap<FilePath, Queue>;
+    type Arguments = ();
+
+    async fn pre_start(
+        &self,
+        _: ActorRef<Event>,
+        (): (),
+    ) -> Result<Self::State, ActorProcessingErr> {
+        Ok(BTreeMap::new())
+    }
+
+    async fn handle(
+        &self,
+        myself: ActorRef<Event>,
+        event: Event,
+        busy: &mut Self::State,
+    ) -> Result<(), ActorProcessingErr> {
+        let (Event::Read(path, _) | Event::Write(path, ..) | Event::RoundEnded(path)) = &event;
+        let path = path.clone();
+        let is_free = matches!(event, Event::RoundEnded(_)) || !busy.contains_key(&path);
+        let queue = busy.entry(path.clone()).or_default();
+        match event {
+            Event::Read(_, reply) => queue.reads.push(reply),
+            Event::Write(_, operation, reply) => queue.writes.push_back((operation, reply)),
+            Event::RoundEnded(_) => {}
+        }
+        if queue.reads.is_empty() && queue.writes.is_empty() {
+            busy.remove(&path);
+        } else if is_free {
+            self.begin_round(Turn(myself, path), queue);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,29 @@
+//! Files: a head in a register, and the extents that it points to.
+//!
+//! Every change is an [`operation::Operation`], sent to the first live home of the path. That
+//! node's batcher applies whatever has queued for the path in one round. Any other node may do
+//! the same, so a client fails over by simply sending again: the head keeps a receipt for each
+//! operation, and a second send gets the receipt instead of a second effect (G3).
+
+mod batch;
+mod batcher;
+mod client;
+pub(crate) mod head;
+pub(crate) mod ledger;
+mod listing;
+pub(crate) mod manifest;
+pub(crate) mod operation;
+mod pages;
+mod route;
+mod snapshot;
+mod upload;
+
+pub use self::{
+    client::{Files, Intent},
+    head::{Generation, Summary, Version},
+    listing::Listed,
+    manifest::Piece,
+    operation::{Condition, Payload, Written},
+    snapshot::{Placed, Snapshot},
+    upload::{Cut, Upload},
+};

@@ -1,0 +1,136 @@
+//! Handing a request to one node, and to the next when that one fails or is slow.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
+
+use dunlin_gossip::{Call, CallError, Contact, first_success};
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, timeout_at};
+
+use super::Files;
+use crate::{Epoch, Error, Result, Ring, ring::HOMES};
+
+/// How long a node may take before the next is asked as well.
+const PATIENCE: Duration = Duration::from_millis(750);
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// An answer, with the ring if the caller's is out of date. That is how clients follow the swarm.
+#[derive(Serialize, Deserialize)]
+pub struct Routed<T> {
+    answer: Result<T>,
+    newer_ring: Option<Arc<Ring>>,
+}
+
+/// What has become of the sends of one request.
+#[derive(Default)]
+struct Sends {
+    /// Those that may have had an effect, or may yet.
+    in_doubt: AtomicUsize,
+    silent: parking_lot::Mutex<Vec<(Contact, String)>>,
+    /// The last cause that a node gave, which says more than any silence.
+    told: parking_lot::Mutex<Option<Error>>,
+}
+
+impl Files {
+    pub(super) fn routed<T>(&self, callers_epoch: Epoch, answer: Result<T>) -> Routed<T> {
+        Routed { answer, newer_ring: self.view.newer_than(callers_epoch) }
+    }
+
+    /// Sends a request that changes nothing.
+    pub(super) async fn ask<T, C: Call<Reply = Routed<T>>>(
+        &self,
+        key: &str,
+        call: impl Fn(Epoch) -> C,
+    ) -> Result<T> {
+        self.route(key, call).await.map_err(|error| match error {
+            Error::Unknown(cause) => Error::Unavailable(cause),
+            error => error,
+        })
+    }
+
+    /// Sends a request to the homes of `key` until one answers it or the timeout passes. Fails
+    /// with `Unknown` unless every send is known to have had no effect.
+    pub(super) async fn route<T, C: Call<Reply = Routed<T>>>(
+        &self,
+        key: &str,
+        call: impl Fn(Epoch) -> C,
+    ) -> Result<T> {
+        let (deadline, sends) = (self.deadline(), Sends::default());
+        let mut homes = Vec::new();
+        for attempt in 0.. {
+            let ring = self.view.ring();
+            homes = ring.rank_for(key.as_bytes());
+            homes.truncate(HOMES);
+            let call = call(ring.epoch);
+            let send = |node| self.send(node, &call, &sends);
+            match timeout_at(
+                deadline,
+                first_success(self.rpc.peers.live_first(homes.clone()), PATIENCE, send),
+            )
+            .await
+            {
+                Ok(Ok(answer)) => return Ok(answer),
+                Ok(Err(_)) if matches!(*sends.told.lock(), Some(Error::Damaged(_))) => break,
+                Ok(Err(_)) => self.rpc.env.back_off(attempt).await,
+                Err(_) => break,
+            }
+            // A send that begins at the deadline could only turn "nothing changed" into "unknown".
+            if Instant::now() + (self.timeout / 10).min(PATIENCE) >= deadline {
+                break;
+            }
+        }
+        let cause = sends.told.into_inner().unwrap_or_else(|| {
+            let mut silent = sends.silent.into_inner();
+            homes.retain(|home| silent.iter().all(|(node, _)| node != home));
+            silent.extend(homes.into_iter().map(|home| (home, "no answer in time".into())));
+            Error::too_few("no majority of its home nodes answered".into(), &silent)
+        });
+        Err(if sends.in_doubt.into_inner() > 0 { Error::Unknown(cause.to_string()) } else { cause })
+    }
+
+    async fn send<T, C: Call<Reply = Routed<T>>>(
+        &self,
+        node: Contact,
+        call: &C,
+        sends: &Sends,
+    ) -> Result<T, ()> {
+        sends.in_doubt.fetch_add(1, Ordering::Relaxed);
+        let sent = Instant::now();
+        let mut reply = std::pin::pin!(self.rpc.call(&node, call, CALL_TIMEOUT));
+        let reply = match tokio::time::timeout(PATIENCE, &mut reply).await {
+            Ok(reply) => reply,
+            Err(_) => {
+                // The next request should not wait for this node again.
+                self.rpc.peers.missed(node.id, sent);
+                reply.await
+            }
+        };
+        let had_no_effect = match reply {
+            Ok(Routed { answer, newer_ring }) => {
+                if let Some(ring) = newer_ring {
+                    self.view.adopt(ring).await.ok();
+                }
+                let error = match answer {
+                    Ok(answer) => return Ok(answer),
+                    Err(error) => error,
+                };
+                let had_no_effect = !matches!(error, Error::Unknown(_));
+                *sends.told.lock() = Some(error);
+                had_no_effect
+            }
+            Err(error) => {
+                let mut silent = sends.silent.lock();
+                silent.retain(|(other, _)| *other != node);
+                silent.push((node.clone(), error.to_string()));
+                !CallError::may_have_run(&error)
+            }
+        };
+        sends.in_doubt.fetch_sub(had_no_effect.into(), Ordering::Relaxed);
+        Err(())
+    }
+}

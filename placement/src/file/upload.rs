@@ -1,0 +1,137 @@
+//! Turning a stream of bytes into extents, in bounded memory.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use dunlin_gossip::ActorGone;
+use tokio::task::JoinHandle;
+
+use super::{Files, Payload, Piece, manifest::Manifest, operation::Content};
+use crate::{
+    Error, FilePath, Result,
+    extent::{MAX_EXTENT_BYTES, Owner, SMALL_EXTENT_BYTES},
+};
+
+/// Bytes that are being stored while the next extent fills.
+const BYTES_IN_FLIGHT: usize = 2 * MAX_EXTENT_BYTES as usize;
+const MAX_EXTENTS_IN_FLIGHT: usize = 8;
+
+/// Where an upload ends one extent and begins the next. Readers are right wherever that is.
+#[derive(Debug, Clone, Copy)]
+pub enum Cut {
+    Anywhere,
+    /// After the last such byte, unless that would leave the extent under half full. Cutting
+    /// text after a line end lets each line be read on one node.
+    After(u8),
+}
+
+impl Cut {
+    fn within(self, full: &[u8]) -> usize {
+        let half = full.len() / 2;
+        let last = match self {
+            Self::Anywhere => None,
+            Self::After(byte) => memchr::memrchr(byte, &full[half..]),
+        };
+        last.map_or(full.len(), |last| half + last + 1)
+    }
+}
+
+/// Bytes on their way to one file. None is part of it until the payload is put or appended,
+/// so dropping an upload changes nothing.
+pub struct Upload {
+    files: Files,
+    owner: Owner,
+    cut: Cut,
+    extent_bytes: usize,
+    filling: Vec<u8>,
+    storing: VecDeque<JoinHandle<Option<Result<(Piece, u8)>>>>,
+    manifest: Manifest,
+    fewest_copies: Option<u8>,
+    /// Set while a write is under way, so one that failed or was cancelled leaves it set. Bytes
+    /// may be missing then, and the upload must not be finished.
+    is_broken: bool,
+}
+
+impl Files {
+    pub fn upload(&self, path: &FilePath, cut: Cut) -> Upload {
+        Upload {
+            files: self.clone(),
+            owner: Owner { path: path.clone(), write: self.rpc.env.random() },
+            cut,
+            extent_bytes: self.view.ring().settings.extent_bytes as usize,
+            filling: Vec::new(),
+            storing: VecDeque::new(),
+            manifest: Manifest::default(),
+            fewest_copies: None,
+            is_broken: false,
+        }
+    }
+}
+
+impl Upload {
+    pub async fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+        self.check_whole()?;
+        self.is_broken = true;
+        while !bytes.is_empty() {
+            if self.filling.len() == self.extent_bytes {
+                let cut = self.cut.within(&self.filling);
+                let mut next = Vec::with_capacity(self.extent_bytes);
+                next.extend(self.filling.drain(cut..));
+                let full = std::mem::replace(&mut self.filling, next);
+                self.store(full).await?;
+            }
+            let (now, later) =
+                bytes.split_at(bytes.len().min(self.extent_bytes - self.filling.len()));
+            self.filling.extend_from_slice(now);
+            bytes = later;
+        }
+        self.is_broken = false;
+        Ok(())
+    }
+
+    pub async fn finish(mut self) -> Result<Payload> {
+        self.check_whole()?;
+        let rest = std::mem::take(&mut self.filling);
+        if self.storing.is_empty() && rest.len() <= SMALL_EXTENT_BYTES {
+            return Ok(Payload(Content::Carried(rest.into())));
+        }
+        self.store(rest).await?;
+        self.await_all_but(0).await?;
+        let copies = self.fewest_copies.unwrap_or(0);
+        Ok(Payload(Content::Stored { manifest: self.manifest, copies }))
+    }
+
+    fn check_whole(&self) -> Result<()> {
+        match self.is_broken {
+            true => {
+                Err(Error::Failed("an earlier write to this upload failed or was cancelled".into()))
+            }
+            false => Ok(()),
+        }
+    }
+
+    async fn store(&mut self, data: Vec<u8>) -> Result<()> {
+        let Some(&last_byte) = data.last() else { return Ok(()) };
+        let in_flight = (BYTES_IN_FLIGHT / self.extent_bytes).min(MAX_EXTENTS_IN_FLIGHT);
+        self.await_all_but(in_flight - 1).await?;
+        let (files, owner, length) = (self.files.clone(), self.owner.clone(), data.len() as u32);
+        self.storing.push_back(self.files.rpc.env.spawn(async move {
+            let (extent, copies) =
+                files.extents.store(owner, Bytes::from(data), files.deadline()).await?;
+            Ok((Piece { extent, start: 0, length, last_byte }, copies))
+        }));
+        Ok(())
+    }
+
+    async fn await_all_but(&mut self, left: usize) -> Result<()> {
+        while self.storing.len() > left
+            && let Some(oldest) = self.storing.pop_front()
+        {
+            let (piece, copies) = oldest.await.ok().flatten().ok_or(ActorGone)??;
+            self.fewest_copies = Some(self.fewest_copies.unwrap_or(copies).min(copies));
+            self.manifest.extend(Manifest::of(piece));
+            self.manifest.shrink(&self.files.pages, &self.owner).await?;
+        }
+        Ok(())
+    }
+}

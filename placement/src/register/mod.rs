@@ -1,0 +1,86 @@
+//! Registers: small values that a majority of their homes agree on, by CASPaxos.
+//!
+//! To change one, a proposer has a majority *promise* to ignore lower ballots, takes the value
+//! that was accepted under the highest ballot among them, changes it, and has a majority *accept*
+//! the result. There is no leader to lose. A read that finds a majority on one ballot takes one
+//! round trip and writes nothing.
+//!
+//! Every message names a ring epoch, and is answered only in that epoch.
+
+mod acceptor;
+mod canvass;
+mod home;
+mod proposer;
+mod survey;
+
+use bytes::Bytes;
+use dunlin_gossip::{CatalogEntry, Revision};
+use serde::{Deserialize, Serialize};
+
+#[cfg(test)]
+pub(crate) use self::home::{Round, Verdict};
+pub use self::{
+    home::Home,
+    proposer::{Clocks, Prepared, Registers},
+};
+use crate::{
+    FilePath, Ring,
+    ring::{Epoch, Quorum, RegisterArc},
+};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Key {
+    Head(FilePath),
+    /// The ring that follows an epoch. It is decided once, by that epoch's members.
+    RingAfter(Epoch),
+}
+
+impl Key {
+    /// Its name in the log. A path starts with `/`, and is its own name in the catalog too.
+    fn name(&self) -> Bytes {
+        match self {
+            Self::Head(path) => Bytes::copy_from_slice(path.as_str().as_bytes()),
+            Self::RingAfter(epoch) => [&b"#"[..], &epoch.0.to_be_bytes()].concat().into(),
+        }
+    }
+
+    fn quorum(&self, ring: &Ring) -> Quorum {
+        match self {
+            Self::Head(_) => ring.homes(RegisterArc::of(&self.name())),
+            Self::RingAfter(_) => ring.electors(),
+        }
+    }
+}
+
+/// Orders attempts to change a register.
+///
+/// The epoch comes first because promises do not move with their keys: a new home knows nothing
+/// of old ballots, and must still end up above them all.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ballot {
+    epoch: Epoch,
+    round: u64,
+    /// Random for each attempt, so that no two share a ballot and none has to remember its last.
+    nonce: u64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Value {
+    /// Higher in every value that is derived from this one.
+    pub revision: Revision,
+    /// What the catalog shows of it.
+    pub summary: Bytes,
+    pub body: Bytes,
+}
+
+impl Value {
+    pub fn catalog_entry(&self, key: &Key) -> CatalogEntry {
+        CatalogEntry { key: key.name(), revision: self.revision, value: self.summary.clone() }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Accepted {
+    ballot: Ballot,
+    value: Value,
+}

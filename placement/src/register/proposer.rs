@@ -1,0 +1,213 @@
+//! Reading and changing registers. Any peer may, with or without a disk.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use dunlin_gossip::{NodeId, Rpc, codec, seam::Timestamp};
+use tokio::time::Instant;
+
+use super::{
+    Accepted, Ballot, Home, Key, Value,
+    acceptor::Ask,
+    canvass::{Canvass, Setback},
+    home::{Report, Round},
+};
+use crate::{
+    Error, Result, Ring,
+    log::Log,
+    ring::{Quorum, View, is_well_spread},
+};
+
+/// How long rival proposers are fought before the caller is told.
+const CONTENTION_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a chosen value waits for its third copy or its second zone.
+const SPREAD_PATIENCE: Duration = Duration::from_millis(500);
+/// How long a read waits for more homes to agree before it takes the full round.
+pub(super) const AGREEMENT_PATIENCE: Duration = Duration::from_millis(20);
+
+#[derive(Clone)]
+pub struct Registers {
+    pub(super) rpc: Rpc,
+    pub(super) view: View,
+    /// The highest round seen here for any key, so that a first ballot is seldom too low.
+    highest_round: Arc<AtomicU64>,
+}
+
+/// The wall clocks of a majority. Whoever expires things by the earliest, and dates them by the
+/// latest, expires nothing early however wrong a minority's clocks are.
+#[derive(Debug, Clone, Copy)]
+pub struct Clocks {
+    pub earliest: Timestamp,
+    pub latest: Timestamp,
+}
+
+/// A majority's promise. It serves one accept, in the epoch that granted it.
+pub struct Prepared {
+    key: Key,
+    ballot: Ballot,
+    quorum: Quorum,
+    /// Possibly not yet chosen: nothing may be concluded from it until an accept succeeds.
+    pub current: Option<Value>,
+    pub clocks: Clocks,
+}
+
+/// Paces the attempts at one change, and bounds them.
+pub struct Attempts<'a> {
+    registers: &'a Registers,
+    began: Instant,
+    count: u32,
+}
+
+impl Attempts<'_> {
+    pub async fn after(&mut self, setback: Setback) -> Result<()> {
+        match setback {
+            Setback::TooFew(error) => return Err(error),
+            Setback::Outbid(ballot) => {
+                self.registers.highest_round.fetch_max(ballot.round, Ordering::Relaxed);
+            }
+            Setback::NewerRing => {}
+        }
+        if self.began.elapsed() > CONTENTION_PATIENCE {
+            return Err(Error::Unavailable("other nodes kept changing it at the same time".into()));
+        }
+        if self.count > 0 {
+            self.registers.rpc.env.back_off(self.count).await;
+        }
+        self.count += 1;
+        Ok(())
+    }
+}
+
+impl Registers {
+    pub fn new(rpc: Rpc, view: View) -> Self {
+        Self { rpc, view, highest_round: Arc::default() }
+    }
+
+    /// Makes this node a home too.
+    pub fn serve(&self, log: Log) {
+        Home::serve(self.rpc.clone(), self.view.clone(), log, self.highest_round.clone());
+    }
+
+    pub fn attempts(&self) -> Attempts<'_> {
+        Attempts { registers: self, began: Instant::now(), count: 0 }
+    }
+
+    fn canvass(&self, quorum: &Quorum, round: Round) -> Canvass<Report> {
+        Canvass::begin(&self.rpc, &self.view, &quorum.nodes, round)
+    }
+
+    pub async fn prepare(&self, ring: &Ring, key: &Key) -> Result<Prepared, Setback> {
+        let round = self.highest_round.fetch_add(1, Ordering::Relaxed) + 1;
+        let ballot = Ballot { epoch: ring.epoch, round, nonce: self.rpc.env.random() };
+        let (key, quorum) = (key.clone(), key.quorum(ring));
+        let round = Round { epoch: ring.epoch, key: key.clone(), ask: Ask::Prepare(ballot) };
+        let mut promises = self.canvass(&quorum, round);
+        promises.until(|answered| quorum.is_met(answered)).await?;
+
+        let times = || promises.answers.values().map(|report| report.clock);
+        let clocks = Clocks {
+            earliest: times().min().unwrap_or_default(),
+            latest: times().max().unwrap_or_default(),
+        };
+        let accepted = promises.answers.into_values().filter_map(|report| report.accepted);
+        let current = accepted.max_by_key(|accepted| accepted.ballot).map(|latest| latest.value);
+        Ok(Prepared { key, ballot, quorum, current, clocks })
+    }
+
+    /// On success `value` is chosen. On failure it may be, or may yet be.
+    pub async fn accept(&self, prepared: Prepared, value: Value) -> Result<(), Setback> {
+        let Prepared { key, ballot, quorum, .. } = prepared;
+        let round =
+            Round { epoch: ballot.epoch, key, ask: Ask::Accept(Accepted { ballot, value }) };
+        let mut acceptances = self.canvass(&quorum, round);
+        acceptances.until(|answered| quorum.is_met(answered)).await?;
+
+        // A majority may be two nodes of three, or lie in one zone. G1 asks more when it can be had.
+        let well_spread = |answers: &BTreeMap<NodeId, Report>| {
+            let holders = quorum.nodes.iter().filter(|node| answers.contains_key(&node.id()));
+            is_well_spread(holders, &quorum.nodes)
+        };
+        if acceptances.linger(SPREAD_PATIENCE, well_spread).await? {
+            acceptances.doubt_the_silent();
+        }
+        Ok(())
+    }
+
+    /// The chosen value, at least as new as any that was chosen before this call.
+    pub async fn read(&self, key: &Key) -> Result<Option<Value>> {
+        let mut attempts = self.attempts();
+        loop {
+            match self.try_read(&self.view.ring(), key).await {
+                Ok(value) => return Ok(value),
+                Err(setback) => attempts.after(setback).await?,
+            }
+        }
+    }
+
+    async fn try_read(&self, ring: &Ring, key: &Key) -> Result<Option<Value>, Setback> {
+        let quorum = key.quorum(ring);
+        let mut peeks =
+            self.canvass(&quorum, Round { epoch: ring.epoch, key: key.clone(), ask: Ask::Peek });
+        peeks.until(|answered| quorum.is_met(answered)).await?;
+        let agreed = |answers: &BTreeMap<NodeId, Report>| {
+            agreed(&quorum, answers, |report| {
+                report.accepted.as_ref().map(|accepted| accepted.ballot)
+            })
+        };
+        peeks.linger(AGREEMENT_PATIENCE, |answers| agreed(answers).is_some()).await?;
+        if let Some(witness) = agreed(&peeks.answers) {
+            let accepted = peeks.answers.remove(&witness).and_then(|report| report.accepted);
+            return Ok(accepted.map(|accepted| accepted.value));
+        }
+
+        // Nobody may be shown a value that could still be lost, so choose it first.
+        let prepared = self.prepare(ring, key).await?;
+        let current = prepared.current.clone();
+        if let Some(value) = &current {
+            self.accept(prepared, value.clone()).await?;
+        }
+        Ok(current)
+    }
+
+    /// Has the members of `ring` decide what follows it, and returns the newest ring known then.
+    /// That is `proposal` unless a rival's came first.
+    pub async fn decide(&self, ring: &Ring, proposal: Ring) -> Result<Arc<Ring>> {
+        let proposal = Value { body: codec::encode(&proposal), ..Value::default() };
+        let mut attempts = self.attempts();
+        while self.view.ring().epoch == ring.epoch {
+            let attempt = async {
+                let prepared = self.prepare(ring, &Key::RingAfter(ring.epoch)).await?;
+                let value = prepared.current.clone().unwrap_or_else(|| proposal.clone());
+                self.accept(prepared, value.clone()).await.map(|()| value)
+            };
+            match attempt.await {
+                Ok(chosen) => {
+                    let next = codec::decode(&chosen.body).map_err(std::io::Error::from)?;
+                    self.view.adopt(next).await?;
+                    self.view.tell_everyone().await;
+                }
+                Err(setback) => attempts.after(setback).await?,
+            }
+        }
+        Ok(self.view.ring())
+    }
+}
+
+/// A node whose ballot a whole quorum shares. Its value is chosen, and none that was chosen
+/// before the question was put is newer: some node of that quorum would have reported it.
+pub(super) fn agreed<T>(
+    quorum: &Quorum,
+    answers: &BTreeMap<NodeId, T>,
+    ballot: impl Fn(&T) -> Option<Ballot>,
+) -> Option<NodeId> {
+    let ballot_of = |id| answers.get(&id).map(&ballot);
+    let mut candidates =
+        quorum.nodes.iter().map(|node| node.id()).filter(|id| answers.contains_key(id));
+    candidates.find(|witness| quorum.is_met(|id| ballot_of(id) == ballot_of(*witness)))
+}

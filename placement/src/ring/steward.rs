@@ -1,0 +1,212 @@
+//! The actor that sees ring changes through. Every member has one, and any may act: they
+//! propose, the members decide, and two stewards at work only waste effort.
+
+use std::{sync::Arc, time::Duration};
+
+use dunlin_gossip::{Call, Mailbox, NodeId, Rpc, Supervisor, seam::KeyRange};
+use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
+use serde::{Deserialize, Serialize};
+use tokio::{task::JoinHandle, time::Instant};
+
+use super::{Epoch, Member, Ring, View, contacts};
+use crate::{Error, Result, register::Registers};
+
+const TICK: Duration = Duration::from_secs(1);
+/// Lets nodes that were started together join in one change.
+const GATHER: Duration = Duration::from_millis(20);
+/// How long a change may fail to advance. In a swarm of one or two, writes wait for this.
+const ABANDON_AFTER: Duration = Duration::from_secs(3);
+/// How long a change is left to each member ahead of this one, in case that one is stuck.
+const TURN: Duration = Duration::from_secs(10);
+const MAX_WAITING: usize = 256;
+/// How long a node asks in vain before it gives up joining.
+const JOIN_PATIENCE: Duration = Duration::from_secs(60);
+const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Asks to be part of the next change. It is repeated until the joiner sees itself in the ring.
+#[derive(Serialize, Deserialize)]
+struct Join(Member);
+
+impl Call for Join {
+    const METHOD: &'static str = "ring.join";
+    type Reply = Result<Arc<Ring>>;
+}
+
+#[derive(Clone)]
+pub struct Steward {
+    pub rpc: Rpc,
+    pub view: View,
+    pub registers: Registers,
+    /// This node as it is now, which the ring may not yet reflect.
+    pub me: Member,
+}
+
+pub enum Event {
+    Join(Member, RpcReplyPort<()>),
+    Tick,
+    Act,
+}
+
+pub struct Agenda {
+    waiting: Vec<Member>,
+    /// The current epoch, and when this node first saw it.
+    epoch_since: (Epoch, Instant),
+    work: Option<JoinHandle<Option<()>>>,
+}
+
+impl Steward {
+    pub async fn start(&self, supervisor: &Supervisor) -> Result<()> {
+        let service = (self.view.clone(), supervisor.keep("steward", self.clone()).await?);
+        self.rpc.router.on(
+            &service,
+            async |(view, mailbox): (View, Mailbox<Event>), Join(joiner)| {
+                view.ring().check_joiner(&joiner)?;
+                mailbox.ask(|noted| Event::Join(joiner, noted)).await?;
+                Ok(view.ring())
+            },
+        );
+        let view = self.view.clone();
+        self.rpc.env.spawn(async move {
+            loop {
+                view.ask_for_news().await;
+                tokio::time::sleep(2 * TICK).await;
+            }
+        });
+        Ok(())
+    }
+
+    /// Returns once this node is a settled member.
+    pub async fn join(&self) -> Result<()> {
+        let mut last_progress = Instant::now();
+        loop {
+            let ring = self.view.ring();
+            if ring.member(self.me.id()).is_some() {
+                return Ok(());
+            } else if ring.next.is_some() {
+                last_progress = Instant::now();
+            } else if last_progress.elapsed() > JOIN_PATIENCE {
+                let cause = "a majority of the swarm's members must be up to admit a node";
+                return Err(Error::Unavailable(cause.into()));
+            }
+            if let Some(member) = self.rpc.peers.live_first(contacts(&ring.members)).first() {
+                match self.rpc.call(member, &Join(self.me.clone()), CALL_TIMEOUT).await {
+                    Ok(Ok(ring)) => self.view.adopt(ring).await?,
+                    Ok(Err(refusal @ Error::Failed(_))) => return Err(refusal),
+                    Ok(Err(_)) | Err(_) => {}
+                }
+            }
+            self.view.await_newer(ring.epoch, TICK / 4).await;
+        }
+    }
+
+    /// A change is the turn of the first member that seems alive, and in time of the others.
+    fn is_my_turn(&self, ring: &Ring, waited: Duration) -> bool {
+        let ahead = ring.members.iter().map(Member::id).take_while(|id| *id != self.me.id());
+        let ahead: Vec<NodeId> = ahead.filter(|id| !self.rpc.peers.doubts(*id)).collect();
+        waited >= TURN * ahead.len() as u32
+    }
+
+    fn act(&self, agenda: &mut Agenda) {
+        let ring = self.view.ring();
+        if agenda.epoch_since.0 != ring.epoch {
+            agenda.epoch_since = (ring.epoch, Instant::now());
+        }
+        let Some(listed) = ring.member(self.me.id()) else { return };
+        if agenda.work.as_ref().is_some_and(|work| !work.is_finished()) {
+            return;
+        }
+        let proposal = if *listed != self.me {
+            Some(ring.with_details_of(&self.me))
+        } else if ring.next.is_none() {
+            ring.admitting(&std::mem::take(&mut agenda.waiting))
+        } else {
+            None
+        };
+        let finishes =
+            ring.next.is_some() && self.is_my_turn(&ring, agenda.epoch_since.1.elapsed());
+        if proposal.is_some() || finishes {
+            let steward = self.clone();
+            agenda.work = Some(self.rpc.env.spawn(async move {
+                if let Err(error) = steward.advance(ring, proposal).await {
+                    tracing::warn!(%error, "the ring cannot change for now");
+                }
+            }));
+        }
+    }
+
+    async fn advance(&self, mut ring: Arc<Ring>, proposal: Option<Ring>) -> Result<()> {
+        if let Some(proposal) = proposal {
+            ring = self.registers.decide(&ring, proposal).await?;
+        }
+        let mut rest = KeyRange::default();
+        let mut last_progress = Instant::now();
+        while ring.next.is_some() && self.view.ring().epoch == ring.epoch {
+            let ending = match self.hand_over_some(&ring, rest.clone()).await {
+                Ok(Some(more)) => {
+                    (rest, last_progress) = (more, Instant::now());
+                    continue;
+                }
+                Ok(None) => ring.settling(),
+                Err(error) if last_progress.elapsed() > ABANDON_AFTER => {
+                    tracing::warn!(%error, "abandoning a change of the ring");
+                    ring.abandoning()
+                }
+                Err(_) => {
+                    tokio::time::sleep(TICK / 10).await;
+                    continue;
+                }
+            };
+            self.registers.decide(&ring, ending).await?;
+        }
+        Ok(())
+    }
+
+    /// Moves a page of registers to their new homes, and returns the keys that are left.
+    async fn hand_over_some(&self, ring: &Arc<Ring>, keys: KeyRange) -> Result<Option<KeyRange>> {
+        let rest = self.registers.hand_over(ring, keys).await?;
+        if self.view.tell(&contacts(ring.joiners())).await {
+            Ok(rest)
+        } else {
+            Err(Error::Unavailable("a joining node does not answer".into()))
+        }
+    }
+}
+
+impl Actor for Steward {
+    type Msg = Event;
+    type State = Agenda;
+    type Arguments = ();
+
+    async fn pre_start(
+        &self,
+        myself: ActorRef<Event>,
+        (): (),
+    ) -> Result<Agenda, ActorProcessingErr> {
+        myself.send_message(Event::Tick)?;
+        Ok(Agenda { waiting: Vec::new(), epoch_since: (Epoch(0), Instant::now()), work: None })
+    }
+
+    async fn handle(
+        &self,
+        myself: ActorRef<Event>,
+        event: Event,
+        agenda: &mut Agenda,
+    ) -> Result<(), ActorProcessingErr> {
+        match event {
+            Event::Join(joiner, noted) => {
+                agenda.waiting.retain(|waiting| waiting.id() != joiner.id());
+                if agenda.waiting.len() < MAX_WAITING {
+                    agenda.waiting.push(joiner);
+                    myself.send_after(GATHER, || Event::Act);
+                }
+                noted.send(()).ok();
+            }
+            Event::Tick => {
+                myself.send_after(TICK, || Event::Tick);
+                self.act(agenda);
+            }
+            Event::Act => self.act(agenda),
+        }
+        Ok(())
+    }
+}

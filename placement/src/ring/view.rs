@@ -1,0 +1,131 @@
+//! The newest ring that this peer knows, and how news of one travels.
+
+use std::{io, sync::Arc, time::Duration};
+
+use dunlin_gossip::{Call, Contact, Rpc, codec};
+use futures::future::join_all;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{RwLock, RwLockReadGuard, watch};
+
+use super::{Epoch, Ring, contacts};
+use crate::log::{Log, Record, Space};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+const RING_RECORD: &[u8] = b"ring";
+
+/// Answered with whether the receiver has now fsynced this epoch, or a later one.
+#[derive(Serialize, Deserialize)]
+pub struct Tell(pub Arc<Ring>);
+
+impl Call for Tell {
+    const METHOD: &'static str = "ring.tell";
+    type Reply = bool;
+}
+
+#[derive(Serialize, Deserialize)]
+struct NewsSince(Epoch);
+
+impl Call for NewsSince {
+    const METHOD: &'static str = "ring.news";
+    type Reply = Option<Arc<Ring>>;
+}
+
+#[derive(Clone)]
+pub struct View {
+    rpc: Rpc,
+    /// A client has none.
+    log: Option<Log>,
+    current: watch::Sender<Arc<Ring>>,
+    /// Rounds hold this for reading, so none straddles a change of epoch.
+    gate: Arc<RwLock<()>>,
+}
+
+impl View {
+    pub async fn stored(log: &Log) -> io::Result<Option<Ring>> {
+        log.get(Space::Node, RING_RECORD).await
+    }
+
+    pub async fn new(rpc: Rpc, log: Option<Log>, ring: Arc<Ring>) -> io::Result<Self> {
+        let view =
+            Self { rpc, log, current: watch::Sender::new(ring.clone()), gate: Arc::default() };
+        view.install(ring).await?;
+        Ok(view)
+    }
+
+    pub fn serve(&self) {
+        self.rpc.router.on(self, async |view: Self, Tell(ring)| view.adopt(ring).await.is_ok());
+        self.rpc.router.on(self, async |view: Self, NewsSince(epoch)| view.newer_than(epoch));
+    }
+
+    pub fn ring(&self) -> Arc<Ring> {
+        self.current.borrow().clone()
+    }
+
+    pub fn newer_than(&self, epoch: Epoch) -> Option<Arc<Ring>> {
+        Some(self.ring()).filter(|ring| ring.epoch > epoch)
+    }
+
+    /// Returns when the epoch is past `epoch`, or else after `patience`.
+    pub async fn await_newer(&self, epoch: Epoch, patience: Duration) {
+        let mut rings = self.current.subscribe();
+        tokio::time::timeout(patience, rings.wait_for(|ring| ring.epoch > epoch)).await.ok();
+    }
+
+    /// The ring, which stays the current one until the guard is dropped.
+    pub async fn hold(&self) -> (RwLockReadGuard<'_, ()>, Arc<Ring>) {
+        (self.gate.read().await, self.ring())
+    }
+
+    /// Moves on to `ring`, which must have been decided, unless a later one is known.
+    pub async fn adopt(&self, ring: Arc<Ring>) -> io::Result<()> {
+        if ring.founder != self.ring().founder {
+            return Err(io::Error::other("the ring is another swarm's"));
+        }
+        if ring.epoch > self.ring().epoch {
+            let _no_rounds = self.gate.write().await;
+            if ring.epoch > self.ring().epoch {
+                tracing::info!(epoch = %ring.epoch, members = ring.members.len(), "the ring changed");
+                self.install(ring).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fsyncs the epoch before answering in it: a restart must not bring back an older one.
+    async fn install(&self, ring: Arc<Ring>) -> io::Result<()> {
+        if let Some(log) = &self.log {
+            log.put(Record::new(Space::Node, RING_RECORD).body(codec::encode(&ring))).await?;
+        }
+        let others = ring.everyone().filter(|member| !self.rpc.is_me(member.id()));
+        self.rpc.peers.set_roster(contacts(others));
+        self.current.send_replace(ring);
+        Ok(())
+    }
+
+    /// Tells `nodes` of the current ring, and returns whether all have stored it.
+    pub async fn tell(&self, nodes: &[Contact]) -> bool {
+        let news = Tell(self.ring());
+        let replies = join_all(nodes.iter().map(|node| self.rpc.call(node, &news, CALL_TIMEOUT)));
+        replies.await.into_iter().all(|reply| reply == Ok(true))
+    }
+
+    /// Tells every node, and waits for those that seem alive.
+    pub async fn tell_everyone(&self) {
+        let mut nodes = self.rpc.peers.roster().to_vec();
+        for doubted in nodes.extract_if(.., |node| self.rpc.peers.doubts(node.id)) {
+            self.rpc.notify(doubted, Tell(self.ring()), CALL_TIMEOUT);
+        }
+        self.tell(&nodes).await;
+    }
+
+    /// Asks a random node whether the ring has moved on.
+    pub async fn ask_for_news(&self) {
+        let roster = self.rpc.peers.roster();
+        if let Some(node) = self.rpc.env.pick(&roster)
+            && let Ok(Some(ring)) =
+                self.rpc.call(node, &NewsSince(self.ring().epoch), CALL_TIMEOUT).await
+        {
+            self.adopt(ring).await.ok();
+        }
+    }
+}

@@ -1,0 +1,123 @@
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, extent::MAX_EXTENT_BYTES};
+
+const MIN_EXTENT_BYTES: u32 = 4 << 10;
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// What the whole swarm must agree on. Settings are part of the ring, so they are agreed on,
+/// stored and spread as it is, and reach clients with it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    pub extent_bytes: u32,
+    pub id_retention: Duration,
+    pub repair_after: Duration,
+    pub evict_after: Duration,
+    pub gc_after: Duration,
+    pub scrub_every: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            extent_bytes: MAX_EXTENT_BYTES,
+            id_retention: 7 * DAY,
+            repair_after: Duration::from_secs(5 * 60),
+            evict_after: DAY,
+            gc_after: Duration::from_secs(3600),
+            scrub_every: 30 * DAY,
+        }
+    }
+}
+
+impl Settings {
+    fn durations(&mut self) -> [(&'static str, &mut Duration); 5] {
+        [
+            ("id_retention", &mut self.id_retention),
+            ("repair_after", &mut self.repair_after),
+            ("evict_after", &mut self.evict_after),
+            ("gc_after", &mut self.gc_after),
+            ("scrub_every", &mut self.scrub_every),
+        ]
+    }
+
+    /// Changes one setting, from text as people type it.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        let invalid =
+            |wanted: &str| Error::Invalid(format!("`{key}` must be {wanted}, not `{value}`"));
+        if key == "extent_size" {
+            let bytes =
+                value.parse::<ByteSize>().ok().and_then(|size| size.as_u64().try_into().ok());
+            self.extent_bytes = bytes
+                .filter(|bytes| (MIN_EXTENT_BYTES..=MAX_EXTENT_BYTES).contains(bytes))
+                .ok_or_else(|| invalid("a size from 4KiB to 16MiB"))?;
+        } else if let Some((_, span)) = self.durations().into_iter().find(|(name, _)| *name == key)
+        {
+            *span =
+                humantime::parse_duration(value).map_err(|_| invalid("a duration, such as 10m"))?;
+        } else {
+            let known: Vec<_> = self.pairs().into_iter().map(|(name, _)| name).collect();
+            let known = known.join(", ");
+            return Err(Error::Invalid(format!(
+                "there is no setting `{key}`; a swarm has {known}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Every setting, in text that [`Settings::set`] reads back exactly.
+    pub fn pairs(&self) -> Vec<(&'static str, String)> {
+        let size = match self.extent_bytes {
+            bytes if bytes % (1 << 20) == 0 => format!("{}MiB", bytes >> 20),
+            bytes if bytes % (1 << 10) == 0 => format!("{}KiB", bytes >> 10),
+            bytes => format!("{bytes}B"),
+        };
+        let mut copy = self.clone();
+        let durations = copy.durations().map(|(name, span)| (name, duration_text(*span)));
+        [("extent_size", size)].into_iter().chain(durations).collect()
+    }
+}
+
+/// In the largest unit that is exact. Days start at two, since a day is typed `24h`.
+fn duration_text(span: Duration) -> String {
+    match (span.as_secs(), span.subsec_nanos()) {
+        (seconds, 0) if seconds % DAY.as_secs() == 0 && span > DAY => {
+            format!("{}d", seconds / DAY.as_secs())
+        }
+        (seconds, 0) if seconds % 3600 == 0 && seconds > 0 => format!("{}h", seconds / 3600),
+        _ => humantime::format_duration(span).to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_shown_can_be_typed_back() {
+        let mut changed = Settings::default();
+        for (key, value) in
+            [("extent_size", "100kb"), ("gc_after", "1h 30m"), ("evict_after", "1500ms")]
+        {
+            changed.set(key, value).unwrap();
+        }
+        let mut typed = Settings::default();
+        changed.pairs().iter().for_each(|(key, value)| typed.set(key, value).unwrap());
+        assert_eq!(typed, changed);
+        assert_eq!(typed.extent_bytes, 100_000);
+    }
+
+    #[test]
+    fn a_bad_value_or_key_changes_nothing() {
+        let mut settings = Settings::default();
+        for (key, value) in
+            [("extent_size", "17MiB"), ("extent_size", "1"), ("gc_after", "soon"), ("x", "1")]
+        {
+            assert!(settings.set(key, value).unwrap_err().to_string().contains(key));
+        }
+        assert_eq!(settings, Settings::default());
+    }
+}
