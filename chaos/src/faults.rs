@@ -1,0 +1,111 @@
+//! The things that go wrong while clients work.
+
+use crate::{
+    Swarm,
+    sim::{DiskFaults, Weather},
+};
+
+const YEAR_MS: i64 = 365 * 24 * 3600 * 1000;
+const MAX_JOINS: usize = 4;
+
+pub struct Nemesis<'a> {
+    swarm: &'a Swarm,
+    first_size: usize,
+    /// One node only, since receipts are promised to outlive a minority of wrong clocks.
+    wrong_clock: usize,
+    pub faults: usize,
+}
+
+impl<'a> Nemesis<'a> {
+    pub fn new(swarm: &'a Swarm) -> Self {
+        Self {
+            swarm,
+            first_size: swarm.size(),
+            wrong_clock: swarm.dice.within(0..swarm.size()),
+            faults: 0,
+        }
+    }
+
+    /// Breaks or mends one thing. Faults pile up, often past what the swarm can work through.
+    pub fn strike(&mut self) {
+        let (swarm, dice) = (self.swarm, &self.swarm.dice);
+        let node = dice.within(0..swarm.size());
+        self.faults += 1;
+        match dice.within(0..100) {
+            0..10 => swarm.kill(node),
+            10..20 => swarm.cut_power(node),
+            20..26 => {
+                swarm.cut_power(node);
+                swarm.start(node);
+            }
+            26..31 => {
+                (0..swarm.size()).for_each(|node| swarm.cut_power(node));
+                swarm.start_all();
+            }
+            31..43 => self.partition(),
+            43..55 => swarm.network.set_weather(Weather {
+                loss: dice.pick(&[0.0, 0.01, 0.1]),
+                repeats: dice.pick(&[0.0, 0.02, 0.2]),
+                stalls: dice.pick(&[0.0, 0.005, 0.05]),
+                jitter_ms: dice.pick(&[0, 5, 40]),
+            }),
+            55..63 if swarm.size() < self.first_size + MAX_JOINS => _ = swarm.add_node(),
+            // Not while it recovers: a garbled last group cannot be told from a torn one.
+            63..69 if swarm.peer(node).is_some() => swarm.disk(node).set_faults(DiskFaults {
+                failed_writes: dice.pick(&[0.0, 0.1, 1.0]),
+                garbled_reads: dice.pick(&[0.0, 0.3]),
+            }),
+            69..72 if self.first_size >= 3 => {
+                swarm.skew_clock(self.wrong_clock, dice.pick(&[-YEAR_MS, YEAR_MS, 0]))
+            }
+            72..75 => self.change_a_setting(node),
+            _ => {
+                self.faults -= 1;
+                match dice.within(0..3) {
+                    0 => swarm.heal(),
+                    1 => swarm.start_all(),
+                    _ => self.relent(),
+                }
+            }
+        }
+    }
+
+    /// Splits nodes and clients in two, cuts one direction only, or cuts links at random.
+    fn partition(&self) {
+        let (network, dice) = (&self.swarm.network, &self.swarm.dice);
+        let sides: Vec<_> =
+            self.swarm.addresses().into_iter().map(|peer| (peer, dice.chance(0.35))).collect();
+        let shape = dice.within(0..3);
+        network.heal();
+        for (from, from_inside) in &sides {
+            for (to, to_inside) in &sides {
+                let is_cut = match shape {
+                    0 => from_inside != to_inside,
+                    1 => *from_inside && !to_inside,
+                    _ => dice.chance(0.15),
+                };
+                if is_cut {
+                    network.cut(from, to);
+                }
+            }
+        }
+    }
+
+    /// Begins a new epoch under whatever is in flight.
+    fn change_a_setting(&self, node: usize) {
+        if let Some(peer) = self.swarm.peer(node) {
+            let change = [("extent_size".into(), self.swarm.dice.pick(&["4KiB", "100KiB"]).into())];
+            let env = peer.store.rpc().env.clone();
+            env.spawn(async move { peer.store.set(&change).await });
+        }
+    }
+
+    /// Ends every fault but the wrong clock.
+    pub fn relent(&self) {
+        self.swarm.heal();
+        self.swarm.network.set_weather(Weather::default());
+        (0..self.swarm.size())
+            .for_each(|node| self.swarm.disk(node).set_faults(DiskFaults::default()));
+        self.swarm.start_all();
+    }
+}

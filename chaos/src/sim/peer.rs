@@ -1,0 +1,64 @@
+use std::sync::Arc;
+
+use dunlin_placement::{
+    Condition, Cut, Error, FilePath, Files, Listed, Payload, Result, Snapshot, Store, Summary,
+    Written,
+};
+use futures::TryStreamExt;
+
+use super::network::Endpoint;
+
+/// A simulated node or client, with the calls that scenarios make most.
+#[derive(Clone)]
+pub struct Peer {
+    pub store: Store,
+    pub(crate) endpoint: Arc<Endpoint>,
+}
+
+impl Peer {
+    pub fn files(&self) -> &Files {
+        self.store.files()
+    }
+
+    pub async fn upload(&self, path: &FilePath, bytes: &[u8]) -> Result<Payload> {
+        let mut upload = self.files().upload(path, Cut::Anywhere);
+        upload.write(bytes).await?;
+        upload.finish().await
+    }
+
+    pub async fn put(&self, path: &str, bytes: &[u8]) -> Result<Written> {
+        let path = path.parse()?;
+        self.files().put(&path, self.upload(&path, bytes).await?, Condition::Always).await
+    }
+
+    pub async fn append(&self, path: &str, bytes: &[u8]) -> Result<Written> {
+        let path = path.parse()?;
+        self.files().append(&path, self.upload(&path, bytes).await?, None).await
+    }
+
+    pub async fn snapshot(&self, path: &str) -> Result<Snapshot> {
+        self.files().snapshot(&path.parse()?).await?.ok_or(Error::NotFound)
+    }
+
+    pub async fn read(&self, path: &str) -> Result<Vec<u8>> {
+        self.read_range(&self.snapshot(path).await?, 0..u64::MAX).await
+    }
+
+    pub async fn read_range(
+        &self,
+        snapshot: &Snapshot,
+        range: std::ops::Range<u64>,
+    ) -> Result<Vec<u8>> {
+        Ok(self.files().read(snapshot, range).try_collect::<Vec<_>>().await?.concat())
+    }
+
+    /// Every file under `prefix`.
+    pub async fn list(&self, prefix: &str) -> Result<Vec<(FilePath, Summary)>> {
+        let listed: Vec<_> = self.files().list(prefix, true).try_collect().await?;
+        let file = |listed| match listed {
+            Listed::File(path, summary) => Some((path, summary)),
+            Listed::Folder(_) => None,
+        };
+        Ok(listed.into_iter().filter_map(file).collect())
+    }
+}

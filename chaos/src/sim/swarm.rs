@@ -1,0 +1,377 @@
+//! Machines, the processes on them, and what can be done to both.
+
+use std::{cell::RefCell, ops::Deref, sync::Arc, time::Duration};
+
+use anyhow::{Context, bail};
+use dunlin_dag::{Programs, Resources};
+use dunlin_gossip::{
+    Address, Env, NodeId, Router, Rpc, Supervisor,
+    seam::{Clock, Index, Timestamp},
+};
+use dunlin_placement::{Entry, NodeConfig, Settings, Storage, Store};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::{
+    Dice, Moment, Peer,
+    disk::SimDisk,
+    index::SimIndex,
+    network::{Endpoint, SimNetwork},
+};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// When simulated time begins: some day in 2027.
+const DAWN: Timestamp = Timestamp(1_800_000_000_000);
+
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Setup {
+    pub nodes: usize,
+    /// Node `n` is in zone `n % zones`.
+    pub zones: usize,
+    pub settings: Settings,
+    pub programs: Programs,
+    /// Makes every file's fsync do nothing, to show that the simulator would notice.
+    pub disks_ignore_syncs: bool,
+}
+
+impl Setup {
+    pub fn new(nodes: usize) -> Self {
+        Self {
+            nodes,
+            zones: 1,
+            settings: Settings::default(),
+            programs: Programs::new(),
+            disks_ignore_syncs: false,
+        }
+    }
+}
+
+struct SimClock {
+    began: Instant,
+    skew_ms: Mutex<i64>,
+}
+
+impl Clock for SimClock {
+    fn now(&self) -> Timestamp {
+        Timestamp(DAWN.plus(self.began.elapsed()).0.saturating_add_signed(*self.skew_ms.lock()))
+    }
+}
+
+/// Dropping it is SIGKILL.
+struct Process {
+    rpc: Rpc,
+    endpoint: Arc<Endpoint>,
+    supervisor: Arc<Mutex<Option<Supervisor>>>,
+    /// Set when the node has started, or failed to.
+    started: Arc<Mutex<Option<dunlin_placement::Result<Store>>>>,
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.endpoint.unplug();
+        self.rpc.env.cancel_tasks();
+        self.rpc.router.close();
+        self.supervisor.lock().iter().for_each(Supervisor::kill);
+    }
+}
+
+struct Machine {
+    disk: SimDisk,
+    indexes: [Arc<SimIndex>; 2],
+    clock: Arc<SimClock>,
+    process: Option<Process>,
+    id: Option<NodeId>,
+}
+
+/// A simulated swarm. Its nodes are numbered from 0, and it dereferences to a client of them.
+pub struct Swarm {
+    pub(crate) dice: Dice,
+    pub(crate) network: SimNetwork,
+    setup: Setup,
+    began: Instant,
+    machines: RefCell<Vec<Machine>>,
+    clients: RefCell<Vec<Process>>,
+    client: std::cell::OnceCell<Peer>,
+}
+
+impl Deref for Swarm {
+    type Target = Peer;
+
+    fn deref(&self) -> &Peer {
+        self.client.get().expect("a swarm is handed out only with its client")
+    }
+}
+
+fn address(name: &str, number: usize) -> Address {
+    format!("{name}{number}:7400").parse().expect("it has a host and a port")
+}
+
+impl Swarm {
+    pub(crate) async fn found(seed: u64, setup: Setup) -> anyhow::Result<Self> {
+        let dice = Dice::new(seed);
+        let swarm = Self {
+            network: SimNetwork::new(dice.clone()),
+            dice,
+            setup,
+            began: Instant::now(),
+            machines: RefCell::default(),
+            clients: RefCell::default(),
+            client: std::cell::OnceCell::new(),
+        };
+        for _ in 0..swarm.setup.nodes {
+            swarm.add_node();
+        }
+        swarm.settle().await?;
+        swarm.client.set(swarm.new_client().await?).ok();
+        Ok(swarm)
+    }
+
+    /// How many machines there are, whether up, down or still joining.
+    pub fn size(&self) -> usize {
+        self.machines.borrow().len()
+    }
+
+    fn clock(&self) -> Arc<SimClock> {
+        Arc::new(SimClock { began: self.began, skew_ms: Mutex::new(0) })
+    }
+
+    fn process(&self, address: Address, clock: Arc<SimClock>) -> Process {
+        let env = Env::simulated(self.dice.seed(), clock);
+        let router = Router::new(env.clone());
+        let endpoint = self.network.plug_in(address, router.clone());
+        let rpc = Rpc::new(env, router, endpoint.clone());
+        Process { rpc, endpoint, supervisor: Arc::default(), started: Arc::default() }
+    }
+
+    fn seeds(&self) -> Vec<Address> {
+        (0..self.size()).map(|node| address("node", node)).collect()
+    }
+
+    pub async fn new_client(&self) -> anyhow::Result<Peer> {
+        let process = self.process(address("client", self.clients.borrow().len()), self.clock());
+        let (rpc, endpoint) = (process.rpc.clone(), process.endpoint.clone());
+        self.clients.borrow_mut().push(process);
+        Ok(Peer { store: Store::client(rpc, &self.seeds(), TIMEOUT).await?, endpoint })
+    }
+
+    /// Starts a node on a new machine, and returns its number while it is still joining.
+    pub fn add_node(&self) -> usize {
+        let disk = SimDisk::new(self.dice.clone(), self.setup.disks_ignore_syncs);
+        let machine = Machine {
+            disk,
+            indexes: Default::default(),
+            clock: self.clock(),
+            process: None,
+            id: None,
+        };
+        self.machines.borrow_mut().push(machine);
+        self.start(self.size() - 1);
+        self.size() - 1
+    }
+
+    /// Starts the node unless it runs already. One whose start failed is tried again.
+    pub fn start(&self, node: usize) {
+        if self.failure(node).is_some() {
+            self.kill(node);
+        }
+        let entry = match node {
+            0 => Entry::Found(self.setup.settings.clone()),
+            _ => Entry::Join(self.seeds()),
+        };
+        let machine = &mut self.machines.borrow_mut()[node];
+        if machine.process.is_some() {
+            return;
+        }
+        let (address, zone) = (address("node", node), format!("zone{}", node % self.setup.zones));
+        let process = self.process(address.clone(), machine.clock.clone());
+        let config = NodeConfig {
+            address,
+            zone,
+            capacity_bytes: 1 << 40,
+            entry: Some(entry),
+            timeout: TIMEOUT,
+        };
+        let (disk, indexes) =
+            (machine.disk.mount(), machine.indexes.clone().map(|index| index as Arc<dyn Index>));
+        let resources = Resources {
+            programs: self.setup.programs.clone(),
+            slots: 2,
+            channel_memory_bytes: 1024,
+            disk: disk.clone(),
+        };
+
+        let (rpc, supervised, started) =
+            (process.rpc.clone(), process.supervisor.clone(), process.started.clone());
+        let boot = async move {
+            let supervisor = Supervisor::start(rpc.env.clone()).await?;
+            *supervised.lock() = Some(supervisor.clone());
+            let storage = Storage::open(&rpc, &supervisor, disk, indexes).await?;
+            let store = Store::node(rpc, &supervisor, storage, config).await?;
+            dunlin_dag::serve(&store, &supervisor, resources).await?;
+            Ok(store)
+        };
+        process.rpc.env.spawn(async move {
+            let outcome = boot.await;
+            *started.lock() = Some(outcome);
+        });
+        machine.process = Some(process);
+    }
+
+    /// SIGKILL: the page cache lives on.
+    pub fn kill(&self, node: usize) {
+        self.crash(node, false);
+    }
+
+    /// Drops whatever the node had not synced.
+    pub fn cut_power(&self, node: usize) {
+        self.crash(node, true);
+    }
+
+    fn crash(&self, node: usize, loses_power: bool) {
+        let machine = &mut self.machines.borrow_mut()[node];
+        machine.id =
+            machine.process.take().and_then(|process| process.rpc.router.id()).or(machine.id);
+        machine.disk.unmount();
+        if loses_power {
+            machine.disk.cut_power();
+        }
+        machine.indexes = machine
+            .indexes
+            .each_ref()
+            .map(|index| Arc::new(index.after_crash(&self.dice, loses_power)));
+    }
+
+    pub fn start_all(&self) {
+        (0..self.size()).for_each(|node| self.start(node));
+    }
+
+    /// Waits until every node that was started is a member, and knows the same settled ring.
+    pub async fn settle(&self) -> anyhow::Result<()> {
+        for _ in 0..3000 {
+            let running: Vec<_> = (0..self.size())
+                .filter(|node| self.machines.borrow()[*node].process.is_some())
+                .collect();
+            if let Some((node, error)) =
+                running.iter().find_map(|node| Some((node, self.failure(*node)?)))
+            {
+                return Err(error).context(format!("node {node} did not start"));
+            }
+            let rings: Option<Vec<_>> =
+                running.iter().map(|node| Some(self.peer(*node)?.store.ring())).collect();
+            if rings.is_some_and(|rings| {
+                rings.iter().all(|ring| ring.next.is_none() && *ring == rings[0])
+            }) {
+                return Ok(());
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
+        bail!("the swarm did not settle")
+    }
+
+    fn failure(&self, node: usize) -> Option<dunlin_placement::Error> {
+        self.machines.borrow()[node].process.as_ref()?.started.lock().clone()?.err()
+    }
+
+    /// The node as a peer, if it is up and a member.
+    pub fn peer(&self, node: usize) -> Option<Peer> {
+        let machines = self.machines.borrow();
+        let process = machines[node].process.as_ref()?;
+        let store = process.started.lock().clone()?.ok()?;
+        Some(Peer { store, endpoint: process.endpoint.clone() })
+    }
+
+    /// # Panics
+    /// If the node is not up.
+    pub fn via(&self, node: usize) -> Peer {
+        self.peer(node).unwrap_or_else(|| panic!("node {node} is not up"))
+    }
+
+    /// # Panics
+    /// If no node ever had that id.
+    pub fn node_with(&self, id: NodeId) -> usize {
+        let id_of = |machine: &Machine| {
+            machine.process.as_ref().and_then(|p| p.rpc.router.id()).or(machine.id)
+        };
+        self.machines
+            .borrow()
+            .iter()
+            .position(|machine| id_of(machine) == Some(id))
+            .expect("no such node")
+    }
+
+    pub(crate) fn disk(&self, node: usize) -> SimDisk {
+        self.machines.borrow()[node].disk.clone()
+    }
+
+    /// The nodes on which `bytes`, if they do not compress, would outlive a power cut.
+    pub fn durable_holders(&self, bytes: &[u8]) -> Vec<usize> {
+        (0..self.size()).filter(|node| self.disk(*node).durably_holds(bytes)).collect()
+    }
+
+    /// Damages the node's copy of `bytes`, and returns whether it had one.
+    pub fn rot(&self, node: usize, bytes: &[u8]) -> bool {
+        self.disk(node).rot(bytes)
+    }
+
+    pub fn file_names(&self, node: usize) -> Vec<String> {
+        self.disk(node).file_names()
+    }
+
+    /// The node's catalog as it stands, without catching up.
+    pub fn catalog(&self, node: usize) -> Vec<(bytes::Bytes, bytes::Bytes)> {
+        self.machines.borrow()[node].indexes[1]
+            .scan(&Default::default(), usize::MAX)
+            .unwrap_or_default()
+    }
+
+    pub fn skew_clock(&self, node: usize, milliseconds: i64) {
+        *self.machines.borrow()[node].clock.skew_ms.lock() = milliseconds;
+    }
+
+    /// Bytes that neither compress nor occur anywhere else.
+    pub fn noise(&self, length: usize) -> Vec<u8> {
+        self.dice.bytes(length)
+    }
+
+    /// Every node and client, nodes first.
+    pub(crate) fn addresses(&self) -> Vec<Address> {
+        let clients = (0..self.clients.borrow().len()).map(|client| address("client", client));
+        self.seeds().into_iter().chain(clients).collect()
+    }
+
+    /// Cuts `nodes` off from all other nodes and from every client.
+    pub fn isolate(&self, nodes: &[usize]) {
+        let addresses = self.addresses();
+        for (_, outside) in
+            addresses.iter().enumerate().filter(|(number, _)| !nodes.contains(number))
+        {
+            for inside in nodes.iter().map(|node| &addresses[*node]) {
+                self.network.cut(inside, outside);
+                self.network.cut(outside, inside);
+            }
+        }
+    }
+
+    pub fn heal(&self) {
+        self.network.heal();
+    }
+
+    /// Waits for the next call of `method` over the network to reach `moment`, and returns the
+    /// node that it was made of. The trap is set at once, not when this is first awaited.
+    pub fn trap(
+        &self,
+        method: &'static str,
+        moment: Moment,
+    ) -> impl Future<Output = anyhow::Result<usize>> {
+        let caught = self.network.trap(method, moment);
+        async {
+            let address = caught.await?;
+            self.seeds().iter().position(|seed| *seed == address).context("a client was called")
+        }
+    }
+
+    pub async fn wait(&self, time: Duration) {
+        sleep(time).await;
+    }
+}

@@ -1,0 +1,229 @@
+//! Clients that make up calls, and write down what they are told.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::{BTreeMap, BTreeSet},
+};
+
+use dunlin_placement::{Condition, Error, FilePath, Result, Version, Written};
+
+use crate::{
+    Guarantee, Peer, Swarm, Violation,
+    history::{Answer, Content, Event, History, Request},
+};
+
+/// Enough of a payload to find it on a disk by.
+const TAG_BYTES: usize = 16;
+/// A file that is only ever appended to.
+pub const LOG: &str = "/log";
+
+pub struct Workload<'a> {
+    swarm: &'a Swarm,
+    /// The copies that G1 promises in this swarm however many nodes are down.
+    fewest_copies: usize,
+    pub history: History,
+    pub violations: RefCell<Vec<Violation>>,
+    /// Every path that a write was ever sent to.
+    paths: RefCell<BTreeSet<FilePath>>,
+    last_version: Cell<Version>,
+    /// The appends to [`LOG`] whose outcome is unknown: each one's place in the history, and tag.
+    unanswered: RefCell<Vec<(usize, Vec<u8>)>>,
+}
+
+fn path(text: &str) -> FilePath {
+    text.parse().expect("the workload's paths are short")
+}
+
+impl<'a> Workload<'a> {
+    pub fn new(swarm: &'a Swarm) -> Self {
+        Self {
+            swarm,
+            fewest_copies: if swarm.size() >= 5 { 3 } else { swarm.size().min(2) },
+            history: History::default(),
+            violations: RefCell::default(),
+            paths: RefCell::default(),
+            last_version: Cell::default(),
+            unanswered: RefCell::default(),
+        }
+    }
+
+    fn violate(&self, guarantee: Guarantee, detail: String) {
+        self.violations.borrow_mut().push(Violation::new(guarantee, detail));
+    }
+
+    /// Makes one call: on a hot log, on a contended path, or on a path of its own.
+    pub async fn step(&self, peer: &Peer) {
+        let dice = &self.swarm.dice;
+        let (log, contended) = (path(LOG), path(dice.pick(&["/a", "/b/c"])));
+        let name = || dice.chance(0.2).then(|| format!("id{}", dice.within(0..12)));
+        let conditions =
+            [Condition::Always, Condition::IfAbsent, Condition::IfVersion(self.last_version.get())];
+        let bytes = dice.bytes(match dice.within(0..40) {
+            0 => dice.within(60_000..140_000),
+            1..4 => dice.within(2_000..10_000),
+            _ => dice.within(TAG_BYTES..200),
+        });
+        let content = Content::of(&bytes);
+        let (path, request) = match dice.within(0..100) {
+            0..35 => (log, Request::Append(content, name())),
+            35..43 => (contended, Request::Append(content, name())),
+            43..61 => (contended, Request::Put(content, dice.pick(&conditions))),
+            61..66 => (contended, Request::Remove),
+            66..68 => (contended, Request::Seal),
+            68..76 => (
+                path(&format!("/own/{}", self.history.tick())),
+                Request::Put(content, Condition::Always),
+            ),
+            76..80 => return drop(self.read(peer, &log).await),
+            80..94 => return drop(self.read(peer, &contended).await),
+            _ => return drop(self.list(peer).await),
+        };
+        self.write(peer, &path, request, &bytes).await.ok();
+    }
+
+    pub async fn write(
+        &self,
+        peer: &Peer,
+        path: &FilePath,
+        request: Request,
+        bytes: &[u8],
+    ) -> Result<Written> {
+        self.paths.borrow_mut().insert(path.clone());
+        let (began, repeats) = (self.history.tick(), peer.endpoint.repeats());
+        let call = {
+            let (peer, path, request, bytes) =
+                (peer.clone(), path.clone(), request.clone(), bytes.to_vec());
+            async move {
+                let files = peer.files();
+                match request {
+                    Request::Put(_, condition) => {
+                        files.put(&path, peer.upload(&path, &bytes).await?, condition).await
+                    }
+                    Request::Append(_, id) => {
+                        files.append(&path, peer.upload(&path, &bytes).await?, id.as_deref()).await
+                    }
+                    Request::Seal => files.seal(&path).await,
+                    Request::Remove => files.remove(&path).await,
+                    Request::Look => Err(Error::Invalid("a look is no write".into())),
+                }
+            }
+        };
+        let outcome = inside(peer, call).await;
+        let answer = match &outcome {
+            Ok(written @ Written { generation, version, offset, length, .. }) => {
+                if matches!(request, Request::Put(..) | Request::Append(_, None)) {
+                    self.check_copies(path, written, bytes);
+                }
+                Answer::Written {
+                    generation: *generation,
+                    version: *version,
+                    offset: *offset,
+                    length: *length,
+                }
+            }
+            Err(Error::NotFound) => Answer::NotFound,
+            Err(Error::Exists) => Answer::Exists,
+            Err(Error::Sealed) => Answer::Sealed,
+            Err(Error::WrongVersion { found, .. }) => Answer::WrongVersion(*found),
+            Err(Error::Unknown(_)) => Answer::Unknown,
+            // "Nothing was changed" rests on TCP delivering a send once. This network may not.
+            Err(_) if peer.endpoint.repeats() != repeats => Answer::Unknown,
+            Err(_) => return outcome,
+        };
+        if answer == Answer::Unknown && path.as_str() == LOG {
+            let place = self.history.events.borrow().len();
+            self.unanswered.borrow_mut().push((place, bytes[..TAG_BYTES].to_vec()));
+        }
+        self.history.record(path, began, request, answer);
+        outcome
+    }
+
+    /// Settles from the log's last contents what became of the appends that got no answer, which
+    /// spares the checker a search through all their orders.
+    pub fn into_events(self, log: Option<&[u8]>) -> Vec<Event> {
+        let mut events = self.history.events.take();
+        for (place, tag) in self.unanswered.take().into_iter().rev() {
+            match log.map(|log| memchr::memmem::find(log, &tag)) {
+                Some(Some(offset)) => events[place].answer = Answer::LandedAt(offset as u64),
+                Some(None) => drop(events.remove(place)),
+                // Progress has failed already. The other paths can still be judged.
+                None => {
+                    return events.into_iter().filter(|event| event.path.as_str() != LOG).collect();
+                }
+            }
+        }
+        events
+    }
+
+    /// Looks at the disks themselves, at the moment of the acknowledgement.
+    fn check_copies(&self, path: &FilePath, written: &Written, bytes: &[u8]) {
+        let holders = self.swarm.durable_holders(&bytes[..TAG_BYTES]);
+        if holders.len() < self.fewest_copies.max(written.copies.into()) {
+            self.violate(
+                Guarantee::G1,
+                format!("{written:?} to {path} is fsynced only on nodes {holders:?}"),
+            );
+        }
+    }
+
+    pub async fn read(&self, peer: &Peer, path: &FilePath) -> Result<()> {
+        let began = self.history.tick();
+        let ends = [0, 1].map(|_| self.swarm.dice.seed());
+        let call = {
+            let (peer, path) = (peer.clone(), path.clone());
+            async move {
+                let Some(snapshot) = peer.files().snapshot(&path).await? else { return Ok(None) };
+                let [a, b] = ends.map(|end| end % (snapshot.summary.size + 1));
+                let range = a.min(b)..a.max(b);
+                let reads = futures::join!(
+                    peer.read_range(&snapshot, 0..u64::MAX),
+                    peer.read_range(&snapshot, range.clone())
+                );
+                Ok(Some((snapshot.summary, range, reads)))
+            }
+        };
+        let Some((summary, range, (whole, part))) = inside(peer, call).await? else {
+            self.history.record(path, began, Request::Look, Answer::NotFound);
+            return Ok(());
+        };
+        self.last_version.set(summary.version);
+        let content = whole.as_deref().ok().map(Content::of);
+        self.history.record(path, began, Request::Look, Answer::found(&summary, content));
+        if whole?.get(range.start as usize..range.end as usize) != Some(&part?) {
+            self.violate(
+                Guarantee::G4,
+                format!("bytes {range:?} of {path} differ from the same bytes read whole"),
+            );
+        }
+        Ok(())
+    }
+
+    /// A listing is a look at every path, those that it leaves out included.
+    pub async fn list(&self, peer: &Peer) -> Result<()> {
+        let (began, lister) = (self.history.tick(), peer.clone());
+        let listed = inside(peer, async move { lister.list("/").await }).await?;
+        if !listed.is_sorted_by(|a, b| a.0 < b.0) {
+            self.violate(Guarantee::G2, "a listing is out of order, or shows a path twice".into());
+        }
+        let listed: BTreeMap<_, _> = listed.into_iter().collect();
+        for path in self.paths().iter().chain(listed.keys()).collect::<BTreeSet<_>>() {
+            let answer =
+                listed.get(path).map_or(Answer::NotFound, |summary| Answer::found(summary, None));
+            self.history.record(path, began, Request::Look, answer);
+        }
+        Ok(())
+    }
+
+    pub fn paths(&self) -> Vec<FilePath> {
+        self.paths.borrow().iter().cloned().collect()
+    }
+}
+
+/// Runs `call` in the peer's own process, so that it dies if that does.
+async fn inside<T: Send + 'static>(
+    peer: &Peer,
+    call: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let ended = peer.store.rpc().env.spawn(call).await;
+    ended.ok().flatten().unwrap_or_else(|| Err(Error::Unknown("the caller was killed".into())))
+}
