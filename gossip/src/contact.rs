@@ -26,6 +26,21 @@ impl Address {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+
+    fn host(&self) -> &str {
+        self.0.rsplit_once(':').map_or(&self.0, |(host, _)| host)
+    }
+
+    #[must_use]
+    pub fn with_port(&self, port: u16) -> Self {
+        Self(format!("{}:{port}", self.host()).into())
+    }
+
+    /// Whether only this machine could dial it.
+    pub fn is_loopback(&self) -> bool {
+        let ip = self.0.parse::<std::net::SocketAddr>().map(|address| address.ip());
+        ip.is_ok_and(|ip| ip.is_loopback()) || self.host() == "localhost"
+    }
 }
 
 impl FromStr for Address {

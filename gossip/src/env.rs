@@ -46,6 +46,11 @@ impl Env {
         }))
     }
 
+    /// For work that must outlive the peer, such as waiting for it to stop.
+    pub fn runtime(&self) -> &Handle {
+        &self.0.runtime
+    }
+
     pub fn now(&self) -> Timestamp {
         self.0.clock.now()
     }

@@ -1,1 +1,51 @@
+//! Append-only files and distributed queries on equal peers, with no master.
+//!
+//! A [`Peer`] is one process's place in a swarm. With a folder it is a node, and stores its
+//! share; without, it is a client. Either can do everything, and any node may die at any moment.
+//!
+//! ```
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let folder = tempfile::tempdir()?;
+//! let peer = dunlin::Peer::builder().dir(folder.path()).init().start().await?;
+//! let first = peer.files().append("/logs/app.log", "started\n").await?;
+//! let second = peer.files().append("/logs/app.log", "stopped\n").await?;
+//! assert_eq!((first.offset, second.offset), (Some(0), Some(8)));
+//! assert_eq!(peer.files().read("/logs/app.log").await?, "started\nstopped\n");
+//! peer.stop().await;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A write that returns is fsynced on three nodes, and operations on one path are linearizable
+//! from any peer. An error's [`ErrorKind`] says whether anything may have changed.
 
+#![warn(missing_docs)]
+
+mod builder;
+mod error;
+mod files;
+mod folder;
+#[cfg(feature = "query")]
+mod job;
+mod limits;
+mod peer;
+mod reader;
+mod status;
+mod writer;
+
+#[cfg(feature = "query")]
+pub use arrow;
+pub use bytes::Bytes;
+
+#[cfg(feature = "query")]
+pub use crate::job::{Answer, Job, JobReport, Rowset, StageReport, VertexReport};
+pub use crate::{
+    builder::Builder,
+    error::{Error, ErrorKind, Result},
+    files::{Extent, FileInfo, Files, Listed},
+    peer::Peer,
+    reader::Reader,
+    status::{NodeState, NodeStatus, Status},
+    writer::{AppendOptions, PutOptions, Writer, Written},
+};

@@ -62,7 +62,7 @@ impl Settings {
             let known: Vec<_> = self.pairs().into_iter().map(|(name, _)| name).collect();
             let known = known.join(", ");
             return Err(Error::Invalid(format!(
-                "there is no setting `{key}`; a swarm has {known}"
+                "there is no setting `{key}`; a swarm has {known}, and each node has memory and slots"
             )));
         }
         Ok(())

@@ -57,6 +57,14 @@ impl Storage {
         Ok(Self { ring: View::stored(&log).await?, disk, log, catalog_index, identity })
     }
 
+    pub fn belongs_nowhere() -> Error {
+        Error::Invalid(
+            "the folder holds no node\n  if its disk is not mounted, mount it; a new node needs \
+             --join, or --init to found a swarm"
+                .into(),
+        )
+    }
+
     /// This node as its swarm last knew it.
     pub fn member(&self) -> Option<&Member> {
         self.ring.as_ref()?.everyone().find(|member| member.id() == self.identity.id)
@@ -87,6 +95,8 @@ pub struct Store {
     pub(crate) view: View,
     registers: Registers,
     files: Files,
+    /// A client has none.
+    address: Option<Address>,
     timeout: Duration,
 }
 
@@ -94,7 +104,7 @@ impl Store {
     fn new(rpc: Rpc, view: View, timeout: Duration) -> Self {
         let registers = Registers::new(rpc.clone(), view.clone());
         let files = Files::new(rpc.clone(), view.clone(), registers.clone(), timeout);
-        Self { rpc, view, registers, files, timeout }
+        Self { rpc, view, registers, files, address: None, timeout }
     }
 
     /// A peer that stores nothing.
@@ -128,16 +138,15 @@ impl Store {
                     status::discover(&rpc, &seeds, JOIN_SEED_PATIENCE, config.timeout).await?;
                 ring.check_joiner(&me).map(|()| ring)?
             }
-            (None, None) => {
-                return Err(Error::Invalid("this folder belongs to no swarm yet".into()));
-            }
+            (None, None) => return Err(Storage::belongs_nowhere()),
         };
 
-        let store = Self::new(
+        let mut store = Self::new(
             rpc.clone(),
             View::new(rpc.clone(), Some(log.clone()), ring).await?,
             config.timeout,
         );
+        store.address = Some(me.contact.address.clone());
         let shelf = Shelf::open(rpc.env.clone(), disk, log.clone(), me.capacity_bytes).await?;
         let catalog = Catalog::start(&rpc, supervisor, catalog_index).await?;
         Membership::start(&rpc, supervisor, me.contact.clone(), identity.boots).await?;
@@ -160,6 +169,10 @@ impl Store {
 
     pub fn rpc(&self) -> &Rpc {
         &self.rpc
+    }
+
+    pub fn address(&self) -> Option<&Address> {
+        self.address.as_ref()
     }
 
     pub fn files(&self) -> &Files {

@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 use dunlin_gossip::{Call, Contact, Mailbox, Rpc, Supervisor, codec, seam::Lane};
-use dunlin_placement::{Error, Payload, Store};
+use dunlin_placement::{Error, Store};
 use parking_lot::Mutex;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use serde::{Deserialize, Serialize};
@@ -19,7 +19,7 @@ use tokio::{
 use crate::{
     CALL_TIMEOUT, Failure, Graph, JobId, LEASE, Output, POLL, Report,
     graph::{Attempt, VertexId},
-    schedule::{Ending, Schedule, Task},
+    schedule::{Ending, Outputs, Schedule, Task},
     worker::{AwaitEnding, Lease, Start, WorkerLease},
 };
 
@@ -226,7 +226,7 @@ async fn attend(
 }
 
 /// Each file appears by one change of its head, under an identity that the submitter fixed.
-async fn publish(store: &Store, outputs: Vec<(Output, Option<Payload>)>) -> Result<(), Failure> {
+async fn publish(store: &Store, outputs: Outputs) -> Result<(), Failure> {
     for (number, (Output { path, intent }, payload)) in outputs.into_iter().enumerate() {
         let payload = payload.ok_or_else(|| Failure::program(format!("no vertex wrote {path}")))?;
         store.files().put_as(intent, &path, payload).await.map_err(|error| match error {

@@ -19,6 +19,9 @@ const MAX_GIVEN_TO_A_NODE: usize = 16;
 const MAX_FAILURES: u32 = 3;
 const MAX_ATTEMPTS: u32 = 20;
 
+/// The files to publish, each with what its vertex wrote.
+pub type Outputs = Vec<(Output, Option<Payload>)>;
+
 /// All that a worker needs to run one attempt.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Task {
@@ -235,7 +238,7 @@ impl Schedule {
     }
 
     /// Once every vertex is done: the report, and the files to publish.
-    pub fn finished(&self, manager: NodeId) -> Option<(Report, Vec<(Output, Option<Payload>)>)> {
+    pub fn finished(&self, manager: NodeId) -> Option<(Report, Outputs)> {
         if !(0..self.stages.len()).all(|stage| self.is_done(StageId(stage))) {
             return None;
         }

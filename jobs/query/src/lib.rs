@@ -25,5 +25,5 @@ pub use arrow;
 pub use error::{Error, ScriptError};
 pub use format::{Encoder, Format};
 pub use query::{Answer, Query, Rowset};
-pub use script::MAX_SCRIPT_BYTES;
+pub use script::{MAX_SCRIPT_BYTES, inputs};
 pub use vertex::SqlProgram;

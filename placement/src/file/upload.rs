@@ -16,6 +16,9 @@ use crate::{
 const BYTES_IN_FLIGHT: usize = 2 * MAX_EXTENT_BYTES as usize;
 const MAX_EXTENTS_IN_FLIGHT: usize = 8;
 
+/// The task that stores one extent. It ends with the piece and its copies.
+type Storing = JoinHandle<Option<Result<(Piece, u8)>>>;
+
 /// Where an upload ends one extent and begins the next. Readers are right wherever that is.
 #[derive(Debug, Clone, Copy)]
 pub enum Cut {
@@ -44,7 +47,7 @@ pub struct Upload {
     cut: Cut,
     extent_bytes: usize,
     filling: Vec<u8>,
-    storing: VecDeque<JoinHandle<Option<Result<(Piece, u8)>>>>,
+    storing: VecDeque<Storing>,
     manifest: Manifest,
     fewest_copies: Option<u8>,
     /// Set while a write is under way, so one that failed or was cancelled leaves it set. Bytes

@@ -74,6 +74,13 @@ fn check_joiner(members: &[Member], joiner: &Member) -> Result<()> {
              if its disk is not mounted, mount it; to add a new node, give it another address",
             member.id()
         ))),
+        None if address.is_loopback()
+            && members.iter().all(|member| !member.contact.address.is_loopback()) =>
+        {
+            Err(Error::Invalid(format!(
+                "the swarm's other nodes could not dial {address}: listen on an address that they can"
+            )))
+        }
         None if members.len() >= MAX_MEMBERS => {
             Err(Error::Failed(format!("the swarm has {MAX_MEMBERS} members, which is the limit")))
         }

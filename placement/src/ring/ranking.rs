@@ -113,10 +113,10 @@ mod tests {
     fn the_ranking_is_pinned() {
         let members: Vec<_> =
             (1..=7).map(|id| test_member(id, ["a", "b", "c"][id as usize % 3], id * GIB)).collect();
-        assert_eq!(ids(&for_extent(&members, ExtentArc(0)), 7), [0]);
-        assert_eq!(ids(&for_extent(&members, ExtentArc(54_321)), 7), [0]);
-        assert_eq!(ids(&for_register(&members, RegisterArc(200)), 7), [0]);
-        assert_eq!(RegisterArc::of(b"/search.log"), RegisterArc(0));
+        assert_eq!(ids(&for_extent(&members, ExtentArc(0)), 7), [3, 2, 7, 6, 5, 4, 1]);
+        assert_eq!(ids(&for_extent(&members, ExtentArc(54_321)), 7), [6, 7, 2, 4, 3, 5, 1]);
+        assert_eq!(ids(&for_register(&members, RegisterArc(200)), 7), [5, 6, 7, 2, 3, 4, 1]);
+        assert_eq!(RegisterArc::of(b"/search.log"), RegisterArc(219));
     }
 
     #[test]

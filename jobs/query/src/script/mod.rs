@@ -11,7 +11,8 @@ use std::{collections::BTreeMap, ops::ControlFlow};
 
 use datafusion::sql::sqlparser::{
     ast::{
-        Ident, ObjectName, ObjectNamePart, Query, TableAlias, TableFactor, VisitMut, VisitorMut,
+        Ident, ObjectName, ObjectNamePart, Query, Select, SelectFlavor, SelectItem, TableAlias,
+        TableFactor, VisitMut, VisitorMut,
     },
     dialect::GenericDialect,
     keywords::Keyword,
@@ -75,7 +76,14 @@ impl From<ParserError> for Mistake {
 }
 
 pub fn parse(script: &str) -> Result<Vec<Step>, ScriptError> {
+    let script = script.strip_prefix('\u{feff}').unwrap_or(script);
     steps(script).map_err(|Mistake(at, message)| ScriptError::new(script, at, message))
+}
+
+/// The paths that `script` reads, or none if it has a mistake.
+pub fn inputs(script: &str) -> std::collections::BTreeSet<FilePath> {
+    let steps = parse(script).unwrap_or_default();
+    steps.into_iter().flat_map(|step| step.inputs).map(|input| input.path).collect()
 }
 
 fn is_word(token: &Token, word: &str) -> bool {
@@ -198,6 +206,14 @@ impl VisitorMut for FileFinder<'_> {
 
     fn post_visit_query(&mut self, _: &mut Query) -> ControlFlow<Mistake> {
         self.names_in_scope.pop();
+        ControlFlow::Continue(())
+    }
+
+    /// A bare `FROM` means every column, and DataFusion would take it for none.
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Mistake> {
+        if select.flavor == SelectFlavor::FromFirstNoSelect {
+            select.projection.push(SelectItem::Wildcard(Default::default()));
+        }
         ControlFlow::Continue(())
     }
 

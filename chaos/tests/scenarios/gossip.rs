@@ -1,0 +1,36 @@
+use dunlin_chaos::simulate;
+use dunlin_gossip::Liveness;
+
+use crate::SECOND;
+
+#[test]
+fn digests_mend_a_catalog_that_missed_every_push() {
+    simulate(5, async |swarm| {
+        swarm.isolate(&[4]);
+        for number in 0..30 {
+            swarm.put(&format!("/{number}"), b"").await?;
+        }
+        swarm.wait(10 * SECOND).await;
+        assert_eq!((swarm.catalog(0).len(), swarm.catalog(4).len()), (30, 0));
+        swarm.heal();
+        swarm.wait(20 * SECOND).await;
+        assert_eq!(swarm.catalog(4), swarm.catalog(0));
+        Ok(())
+    });
+}
+
+#[test]
+fn swim_finds_a_silent_node_and_takes_it_back_without_changing_the_ring() {
+    simulate(5, async |swarm| {
+        let (id, ring) = (swarm.via(4).store.rpc().router.id().unwrap(), swarm.via(0).store.ring());
+        let opinions = || [0, 1, 2, 3].map(|node| swarm.via(node).store.rpc().peers.liveness(id));
+        swarm.isolate(&[4]);
+        swarm.wait(30 * SECOND).await;
+        assert_eq!(opinions(), [Liveness::Down; 4]);
+        swarm.heal();
+        swarm.wait(30 * SECOND).await;
+        assert_eq!(opinions(), [Liveness::Up; 4]);
+        assert_eq!(swarm.via(0).store.ring(), ring);
+        Ok(())
+    });
+}

@@ -1,0 +1,97 @@
+//! The commands, and the flags that they all take. Each command's own flags are beside its code.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::{browse, download, node, script, status, swarm, tail, upload};
+
+const EXIT_CODES: &str = "Exit codes: 0 success, 2 a wrong call, 3 a condition failed, 4 too few \
+    nodes answered and nothing was changed, 5 a write's outcome is unknown, 1 any other error.";
+
+/// Append-only storage and distributed queries on equal peers, with no master.
+#[derive(Parser)]
+#[command(name = "dunlin", version, after_help = EXIT_CODES)]
+pub struct Cli {
+    #[command(flatten)]
+    pub global: Global,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Global {
+    /// The folder of a local swarm [default: the one in your data folder]
+    #[arg(long, global = true, env = "DUNLIN_SWARM", value_name = "DIR")]
+    pub swarm: Option<PathBuf>,
+    /// Nodes to enter the swarm through
+    #[arg(long, global = true, env = "DUNLIN_CONNECT", value_delimiter = ',')]
+    #[arg(value_name = "HOST:PORT")]
+    pub connect: Vec<String>,
+    /// The file that holds the swarm secret
+    #[arg(long, global = true, env = "DUNLIN_SECRET_FILE", value_name = "FILE")]
+    pub secret_file: Option<PathBuf>,
+    /// How long to wait for a majority
+    #[arg(long, global = true, value_name = "DURATION", default_value = "10s")]
+    #[arg(value_parser = humantime::parse_duration)]
+    pub timeout: Duration,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a node until it is stopped
+    Node(node::NodeArgs),
+    /// Manage a swarm of processes on this machine
+    #[command(subcommand)]
+    Swarm(swarm::SwarmCommand),
+    /// Show or change the swarm's settings
+    Settings {
+        #[command(subcommand)]
+        change: Option<status::Change>,
+    },
+    /// Show the nodes, and how many failures the swarm tolerates now
+    Status,
+    /// Create or replace a file, in one step
+    Put(upload::PutArgs),
+    /// Add to a file, whole and once; creates it if absent
+    Append(upload::AppendArgs),
+    /// Print a file
+    Cat(download::CatArgs),
+    /// Copy a file to this machine
+    Get(download::GetArgs),
+    /// Print the last lines of a file
+    Tail(tail::TailArgs),
+    /// List files
+    Ls(browse::ListArgs),
+    /// Show a file's size, version and extents
+    Stat { path: String },
+    /// Copy a file within the swarm
+    Cp(upload::CopyArgs),
+    /// Delete a file
+    Rm(browse::RemoveArgs),
+    /// Make a file refuse further appends
+    Seal { path: String },
+    /// Run a script where its data lies
+    Run {
+        /// The script's file, or - for standard input
+        script: PathBuf,
+        #[command(flatten)]
+        args: script::ScriptArgs,
+    },
+    /// Run a script given as text, or open a shell
+    Sql {
+        #[arg(allow_hyphen_values = true)]
+        text: Option<String>,
+        #[command(flatten)]
+        args: script::ScriptArgs,
+    },
+}
+
+pub fn key_value(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    Ok((key.trim().into(), value.trim().into()))
+}

@@ -1,0 +1,138 @@
+//! `dunlin cat` and `get`.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{IsTerminal, Write},
+    ops::Range,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use dunlin::{Files, Reader};
+use futures::TryStreamExt;
+use indicatif::ProgressBar;
+
+use crate::{cli::Global, exit::unless_interrupted, print};
+
+#[derive(Args)]
+pub struct CatArgs {
+    path: String,
+    /// The first byte to print
+    #[arg(long, value_name = "N", value_parser = byte_count)]
+    offset: Option<u64>,
+    /// The most bytes to print
+    #[arg(long, value_name = "N", value_parser = byte_count)]
+    length: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct GetArgs {
+    path: String,
+    /// A file or folder on this machine, or - for standard output
+    local: PathBuf,
+    /// Get every file under PATH into the folder LOCAL
+    #[arg(short, long)]
+    recursive: bool,
+}
+
+pub fn byte_count(text: &str) -> Result<u64, String> {
+    let size = || text.parse::<bytesize::ByteSize>().map(|size| size.as_u64());
+    text.parse().or_else(|_| size()).map_err(|_| "expected bytes, such as 4096 or 16MiB".into())
+}
+
+pub async fn copy_out(reader: &Reader, range: Range<u64>, out: &mut File) -> Result<()> {
+    let length = range.end.min(reader.info().size).saturating_sub(range.start);
+    let progress = match out.is_terminal() {
+        true => ProgressBar::hidden(),
+        false => print::progress(&reader.info().path, Some(length)),
+    };
+    let mut chunks = reader.bytes(range);
+    while let Some(chunk) = chunks.try_next().await? {
+        out.write_all(&chunk)?;
+        progress.inc(chunk.len() as u64);
+    }
+    Ok(())
+}
+
+pub async fn cat(global: &Global, args: CatArgs) -> Result<()> {
+    let reader = global.files().await?.open(&args.path).await?;
+    let start = args.offset.unwrap_or(0);
+    let end = start.saturating_add(args.length.unwrap_or(u64::MAX));
+    copy_out(&reader, start..end, &mut print::raw_stdout()?).await
+}
+
+pub async fn get(global: &Global, GetArgs { path, local, recursive }: GetArgs) -> Result<()> {
+    let files = global.files().await?;
+    if local == Path::new("-") {
+        return copy_out(&files.open(&path).await?, 0..u64::MAX, &mut print::raw_stdout()?).await;
+    }
+    unless_interrupted(async {
+        if recursive && get_folder(&files, &path, &local).await? > 0 {
+            return Ok(());
+        }
+        let reader = files.open(&path).await?;
+        if local.is_dir() || local.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            let name = path.rsplit('/').next().unwrap_or_default();
+            fs::create_dir_all(&local)?;
+            return save(&reader, &inside(&local, name)?).await;
+        }
+        save(&reader, &local).await
+    })
+    .await
+}
+
+/// Returns how many files there were. One that cannot be saved does not stop the others.
+async fn get_folder(files: &Files, folder: &str, local: &Path) -> Result<usize> {
+    let folder = format!("/{}", folder.strip_prefix('/').unwrap_or(folder));
+    let prefix_bytes = folder.strip_suffix('/').unwrap_or(&folder).len() + 1;
+    let (mut found, mut left_out, mut listing) = (0, 0, files.walk(&folder));
+    while let Some(file) = listing.try_next().await? {
+        found += 1;
+        let reader = files.open(&file.path).await?;
+        let saved = async {
+            let target = inside(local, &file.path[prefix_bytes..])?;
+            target.parent().map(fs::create_dir_all).transpose()?;
+            save(&reader, &target).await
+        };
+        match saved.await {
+            Err(error) if !error.is::<dunlin::Error>() => {
+                print::note(format!("left out {}: {error:#}", print::printable(&file.path)));
+                left_out += 1;
+            }
+            saved => saved?,
+        }
+    }
+    if left_out > 0 {
+        bail!("{left_out} of {found} files were left out");
+    }
+    Ok(found)
+}
+
+/// A path in the swarm is any text, so it must not be allowed to lead out of `folder`.
+pub fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
+    if name.split('/').any(|part| matches!(part, "" | "." | "..")) {
+        bail!("{name:?} cannot be the name of a file in {}", folder.display());
+    }
+    Ok(folder.join(name))
+}
+
+/// The file appears whole or not at all.
+pub async fn save(reader: &Reader, local: &Path) -> Result<()> {
+    let cannot = || format!("cannot write {}", local.display());
+    let existing = fs::metadata(local).ok();
+    if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+        let mut device = File::options().write(true).open(local).with_context(cannot)?;
+        return copy_out(reader, 0..u64::MAX, &mut device).await;
+    }
+    let target = local.canonicalize().or_else(|_| std::path::absolute(local))?;
+    let mode = existing.map_or(Permissions::from_mode(0o666), |existing| existing.permissions());
+    let folder = target.parent().with_context(cannot)?;
+    let mut partial = tempfile::Builder::new();
+    let mut partial =
+        partial.prefix(".dunlin-").permissions(mode).tempfile_in(folder).with_context(cannot)?;
+    copy_out(reader, 0..u64::MAX, partial.as_file_mut()).await?;
+    partial.persist(&target).with_context(cannot)?;
+    Ok(())
+}

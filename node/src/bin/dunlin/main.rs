@@ -1,0 +1,67 @@
+//! The `dunlin` command. It is a user of the library like any other.
+
+mod browse;
+mod cli;
+mod connect;
+mod download;
+mod exit;
+mod local_swarm;
+mod node;
+mod print;
+mod rows;
+mod script;
+mod status;
+mod swarm;
+mod tail;
+mod throwaway;
+mod upload;
+
+use std::io::IsTerminal;
+
+use anyhow::Result;
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+
+use crate::cli::{Cli, Command, Global};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() {
+    let Cli { global, command } = Cli::parse();
+    let level = if matches!(command, Command::Node(_)) { "warn,dunlin=info" } else { "error" };
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_from_env("DUNLIN_LOG").unwrap_or_else(|_| level.into()))
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_writer(std::io::stderr)
+        .log_internal_errors(false)
+        .init();
+    // Commands run on this thread, where they may block on pipes. The peer's tasks do not.
+    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(run(&global, command));
+        runtime.shutdown_background();
+        outcome
+    });
+    std::process::exit(exit::report(outcome));
+}
+
+async fn run(global: &Global, command: Command) -> Result<()> {
+    match command {
+        Command::Node(args) => node::serve(global, args).await,
+        Command::Swarm(command) => swarm::run(global, command).await,
+        Command::Settings { change } => status::settings(global, change).await,
+        Command::Status => status::status(global).await,
+        Command::Put(args) => upload::put(global, args).await,
+        Command::Append(args) => upload::append(global, args).await,
+        Command::Cp(args) => upload::copy(global, args).await,
+        Command::Cat(args) => download::cat(global, args).await,
+        Command::Get(args) => download::get(global, args).await,
+        Command::Tail(args) => tail::tail(global, args).await,
+        Command::Ls(args) => browse::list(global, args).await,
+        Command::Stat { path } => browse::stat(global, &path).await,
+        Command::Rm(args) => browse::remove(global, args).await,
+        Command::Seal { path } => browse::seal(global, &path).await,
+        Command::Run { script, args } => script::run(global, &script, args).await,
+        Command::Sql { text, args } => script::sql(global, text, args).await,
+    }
+}

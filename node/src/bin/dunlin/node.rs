@@ -1,0 +1,127 @@
+//! `dunlin node`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use clap::Args;
+use dunlin::{Builder, Peer};
+use serde::Deserialize;
+
+use crate::{
+    cli::{Global, key_value},
+    connect::read_secret,
+    exit::{stop_signal, wrong_call},
+};
+
+const DEFAULT_LISTEN: &str = "127.0.0.1:7400";
+
+#[derive(Args, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeArgs {
+    /// The folder that holds this node's data and identity
+    #[arg(long, required_unless_present = "config")]
+    dir: Option<PathBuf>,
+    /// On an empty folder: found a new swarm, and write its secret to DIR/secret
+    #[arg(long, conflicts_with = "join")]
+    init: bool,
+    /// On an empty folder: join the swarm of these nodes
+    #[arg(long, value_delimiter = ',', value_name = "HOST:PORT")]
+    join: Vec<String>,
+    /// The address to bind [default: the last one, at first 127.0.0.1:7400]
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: Option<String>,
+    /// The address at which others reach this node [default: where it listens]
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Option<String>,
+    /// Nodes of one zone may fail together, so copies are spread over zones
+    #[arg(long)]
+    zone: Option<String>,
+    /// The most to store, which also weighs this node's share [default: the disk's size]
+    #[arg(long, value_name = "SIZE")]
+    capacity: Option<String>,
+    /// A TOML file with these flags and settings as its keys. Flags win
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    config: Option<PathBuf>,
+    /// `memory` or `slots` of this node, or a setting of the swarm
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    #[serde(skip)]
+    set: Vec<(String, String)>,
+}
+
+#[derive(Default, Deserialize)]
+struct ConfigFile {
+    #[serde(alias = "secret-file")]
+    secret_file: Option<PathBuf>,
+    #[serde(flatten)]
+    flags: NodeArgs,
+    #[serde(flatten)]
+    settings: toml::Table,
+}
+
+fn read_config(path: &Path) -> Result<ConfigFile> {
+    let text = std::fs::read_to_string(path);
+    let text = text.with_context(|| format!("cannot read {}", path.display()))?;
+    toml::from_str(&text).map_err(|error| wrong_call(format!("{}: {error}", path.display())))
+}
+
+fn builder(global: &Global, args: NodeArgs) -> Result<Builder> {
+    let file = args.config.as_deref().map(read_config).transpose()?.unwrap_or_default();
+    let flags = file.flags;
+    let dir = args.dir.or(flags.dir).ok_or_else(|| wrong_call("a node needs --dir"))?;
+    let mut builder = Peer::builder().dir(&dir).timeout(global.timeout);
+
+    let (founds, seeds) = match args.init || !args.join.is_empty() {
+        true => (args.init, args.join),
+        false => (flags.init, flags.join),
+    };
+    builder = if founds { builder.init() } else { builder }.join(seeds);
+    if let Some(file) = global.secret_file.clone().or(file.secret_file) {
+        builder = builder.secret(read_secret(&file)?);
+    }
+    let first_listen = || (!dir.join("node.json").exists()).then(|| DEFAULT_LISTEN.into());
+    if let Some(address) = args.listen.or(flags.listen).or_else(first_listen) {
+        builder = builder.listen(address);
+    }
+    if let Some(address) = args.advertise.or(flags.advertise) {
+        builder = builder.advertise(address);
+    }
+    if let Some(zone) = args.zone.or(flags.zone) {
+        builder = builder.zone(zone);
+    }
+    if let Some(text) = args.capacity.or(flags.capacity) {
+        let bytes = text.parse::<ByteSize>().ok().filter(|size| size.as_u64() > 0);
+        let mistake = || wrong_call(format!("--capacity is a size, such as 500GiB, not `{text}`"));
+        builder = builder.capacity(bytes.ok_or_else(mistake)?.as_u64());
+    }
+    let as_text = |(key, value): (String, toml::Value)| match value {
+        toml::Value::String(text) => (key, text),
+        other => (key, other.to_string()),
+    };
+    let settings = file.settings.into_iter().map(as_text).chain(args.set);
+    Ok(settings.fold(builder, |builder, (key, value)| builder.set(key, value)))
+}
+
+pub async fn serve(global: &Global, args: NodeArgs) -> Result<()> {
+    let builder = builder(global, args)?;
+    raise_file_limit();
+    let mut stop = std::pin::pin!(stop_signal());
+    let peer = tokio::select! {
+        biased;
+        signal = &mut stop => return Ok(signal?),
+        peer = builder.start() => peer?,
+    };
+    tracing::info!(id = peer.id(), address = peer.address(), "the node is up");
+    stop.await?;
+    peer.stop().await;
+    tracing::info!("the node has stopped");
+    Ok(())
+}
+
+/// The usual soft limit of 1,024 would be spent on the connections of a few hundred clients.
+fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
+}

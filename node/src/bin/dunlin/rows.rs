@@ -1,0 +1,96 @@
+//! Printing a script's rows.
+
+use std::io::{IsTerminal, Write};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use comfy_table::{CellAlignment, Table, presets};
+use dunlin::{
+    Rowset,
+    arrow::{
+        array::RecordBatch,
+        datatypes::Schema,
+        util::display::{ArrayFormatter, FormatOptions},
+    },
+};
+use dunlin_query::Encoder;
+use futures::TryStreamExt;
+
+use crate::{exit::wrong_call, print};
+
+/// A table's widths depend on all its rows, so a long one is printed in parts.
+const TABLE_ROWS: usize = 10_000;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Table,
+    /// With a header row
+    Csv,
+    /// One object a line
+    Json,
+    Parquet,
+    Arrow,
+}
+
+impl Format {
+    pub fn is_binary(self) -> bool {
+        matches!(self, Self::Parquet | Self::Arrow)
+    }
+
+    pub fn check_stdout(self) -> Result<()> {
+        match self.is_binary() && std::io::stdout().is_terminal() {
+            true => Err(wrong_call("that format is binary: send the output to a file or a pipe")),
+            false => Ok(()),
+        }
+    }
+}
+
+pub async fn print(rowset: &Rowset<'_>, format: Format) -> Result<()> {
+    let format = match format {
+        Format::Table => return print_table(rowset).await,
+        Format::Csv => dunlin_query::Format::Csv,
+        Format::Json => dunlin_query::Format::Json,
+        Format::Parquet => dunlin_query::Format::Parquet,
+        Format::Arrow => dunlin_query::Format::Arrow,
+    };
+    let (mut encoder, mut out) = (Encoder::new(format, rowset.schema())?, print::raw_stdout()?);
+    let mut batches = rowset.batches();
+    while let Some(batch) = batches.try_next().await? {
+        out.write_all(&encoder.write(&batch)?)?;
+    }
+    Ok(out.write_all(&encoder.finish()?)?)
+}
+
+async fn print_table(rowset: &Rowset<'_>) -> Result<()> {
+    let (schema, mut batches) = (rowset.schema(), rowset.batches());
+    let mut table = empty_table(&schema);
+    while let Some(batch) = batches.try_next().await? {
+        if table.row_count() >= TABLE_ROWS && batch.num_rows() > 0 {
+            print::line(std::mem::replace(&mut table, empty_table(&schema)))?;
+        }
+        add_rows(&mut table, &batch)?;
+    }
+    print::line(table)
+}
+
+fn empty_table(schema: &Schema) -> Table {
+    let mut table = Table::new();
+    table.load_style(presets::ASCII_FULL_CONDENSED);
+    table.set_header(schema.fields().iter().map(|field| print::printable(field.name())));
+    for (column, field) in table.column_iter_mut().zip(schema.fields()) {
+        if field.data_type().is_numeric() {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table
+}
+
+fn add_rows(table: &mut Table, batch: &RecordBatch) -> Result<()> {
+    let options = FormatOptions::new().with_null("NULL");
+    let columns = batch.columns().iter().map(|column| ArrayFormatter::try_new(column, &options));
+    let columns = columns.collect::<Result<Vec<_>, _>>()?;
+    for row in 0..batch.num_rows() {
+        table.add_row(columns.iter().map(|cells| print::printable(&cells.value(row).to_string())));
+    }
+    Ok(())
+}

@@ -1,0 +1,190 @@
+//! `dunlin run` and `sql`.
+
+use std::{
+    fs::File,
+    io::{self, IsTerminal, Read},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use clap::{Args, value_parser};
+use dunlin::Peer;
+use dunlin_query::MAX_SCRIPT_BYTES;
+use rustyline::{DefaultEditor, error::ReadlineError};
+
+use crate::{
+    cli::Global,
+    download,
+    exit::{self, unless_interrupted},
+    print,
+    rows::{self, Format},
+    throwaway::Throwaway,
+    upload,
+};
+
+#[derive(Args)]
+pub struct ScriptArgs {
+    /// How to print rows [default: table, or json with --json]
+    #[arg(long, value_enum, ignore_case = true)]
+    format: Option<Format>,
+    /// Print no rows
+    #[arg(short, long)]
+    quiet: bool,
+    /// Use a throwaway swarm of N peers in this process
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=100))]
+    local: Option<u16>,
+    /// Load a file or folder into that swarm, by default under its own name
+    #[arg(long, value_name = "LOCAL[=PATH]", requires = "local")]
+    put: Vec<String>,
+}
+
+/// Where scripts run.
+enum Venue {
+    Swarm,
+    Throwaway,
+    /// A throwaway peer, whose inputs and outputs are the current folder's files.
+    CurrentFolder,
+}
+
+struct Runner {
+    peer: Peer,
+    venue: Venue,
+    format: Option<Format>,
+}
+
+fn read_script(source: impl Read) -> io::Result<String> {
+    // One byte more than the limit is enough to be refused by.
+    io::read_to_string(source.take(MAX_SCRIPT_BYTES as u64 + 1))
+}
+
+pub async fn run(global: &Global, file: &Path, args: ScriptArgs) -> Result<()> {
+    let script = match file == "-" {
+        true => read_script(io::stdin()),
+        false => File::open(file).and_then(read_script),
+    };
+    let script = script.with_context(|| format!("cannot read the script {}", file.display()))?;
+    sql(global, Some(script), args).await
+}
+
+pub async fn sql(global: &Global, text: Option<String>, args: ScriptArgs) -> Result<()> {
+    let format = args.format.unwrap_or(if global.json { Format::Json } else { Format::Table });
+    format.check_stdout()?;
+    let text = match text {
+        None if !io::stdin().is_terminal() => Some(read_script(io::stdin())?),
+        text => text,
+    };
+    let (venue, nodes) = match args.local {
+        Some(nodes) => (Venue::Throwaway, Some(nodes.into())),
+        None if global.has_no_swarm() => {
+            print::note("no swarm is named or set up: using one peer over this folder's files");
+            (Venue::CurrentFolder, Some(1))
+        }
+        None => (Venue::Swarm, None),
+    };
+    let throwaway = match nodes {
+        Some(nodes) => Some(unless_interrupted(Throwaway::start(nodes)).await?),
+        None => None,
+    };
+    let outcome = async {
+        let peer = match &throwaway {
+            Some(swarm) => swarm.peers[0].clone(),
+            None => global.peer().await?,
+        };
+        for item in &args.put {
+            let (local, path) = local_and_path(item)?;
+            unless_interrupted(upload::load(&peer.files(), &local, &path)).await?;
+        }
+        let runner = Runner { peer, venue, format: (!args.quiet).then_some(format) };
+        match text {
+            Some(script) => unless_interrupted(runner.run(&script)).await,
+            None => runner.shell().await,
+        }
+    };
+    let outcome = outcome.await;
+    if let Some(swarm) = throwaway {
+        swarm.stop().await;
+    }
+    outcome
+}
+
+/// A file's own name may hold `=`, as in `day=1/a.log`, so the first part that exists is taken.
+fn local_and_path(item: &str) -> Result<(PathBuf, String)> {
+    let mut cuts = item.match_indices('=').map(|(at, _)| (&item[..at], &item[at + 1..]));
+    let named = cuts.find(|(local, _)| Path::new(local).exists() && !Path::new(item).exists());
+    if let Some((local, path)) = named {
+        return Ok((local.into(), path.into()));
+    }
+    let whole = Path::new(item).canonicalize().with_context(|| format!("cannot read {item}"))?;
+    let name = Path::new(item).file_name().or(whole.file_name()).unwrap_or_default();
+    Ok((item.into(), name.to_string_lossy().into()))
+}
+
+impl Runner {
+    async fn run(&self, script: &str) -> Result<()> {
+        if let Venue::CurrentFolder = self.venue {
+            self.load_inputs(script).await?;
+        }
+        let job = self.peer.run(script).await?;
+        print::note(format!("job {}", job.id()));
+        let answer = job.wait().await?;
+        answer.warnings().iter().for_each(|warning| print::note(format!("warning: {warning}")));
+        let shown = self.show(&answer).await;
+        answer.release().await;
+        shown
+    }
+
+    async fn load_inputs(&self, script: &str) -> Result<()> {
+        for path in dunlin_query::inputs(script) {
+            let path = path.as_str();
+            let local = [&path[1..], path].map(Path::new).into_iter().find(|local| local.is_file());
+            if let Some(local) = local {
+                upload::load(&self.peer.files(), local, path).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn show(&self, answer: &dunlin::Answer) -> Result<()> {
+        let rowsets = answer.rowsets();
+        if let Venue::CurrentFolder = self.venue {
+            for path in rowsets.iter().flat_map(dunlin::Rowset::outputs) {
+                let local = download::inside(Path::new("."), &path[1..])?;
+                local.parent().map(std::fs::create_dir_all).transpose()?;
+                download::save(&self.peer.files().open(&path).await?, &local).await?;
+                print::note(format!("wrote {}", local.display()));
+            }
+        }
+        let Some(format) = self.format else { return Ok(()) };
+        // A throwaway swarm's outputs would otherwise never be seen.
+        let shows_all = matches!(self.venue, Venue::Throwaway) && !format.is_binary();
+        for rowset in &rowsets[if shows_all { 0 } else { rowsets.len().saturating_sub(1) }..] {
+            if shows_all && !rowset.outputs().is_empty() {
+                print::note(format!("{}:", print::printable(&rowset.outputs().join(", "))));
+            }
+            rows::print(rowset, format).await?;
+        }
+        Ok(())
+    }
+
+    /// Runs what has been typed whenever a line ends in `;`.
+    async fn shell(&self) -> Result<()> {
+        print::note("End a script with `;` and Enter. Ctrl-C cancels, and Ctrl-D leaves.");
+        let (mut editor, mut script) = (DefaultEditor::new()?, String::new());
+        loop {
+            match editor.readline(if script.is_empty() { "dunlin> " } else { "     -> " }) {
+                Ok(line) if script.is_empty() && line.trim().is_empty() => continue,
+                Ok(line) => script += &format!("{line}\n"),
+                Err(ReadlineError::Interrupted) => script.clear(),
+                Err(ReadlineError::Eof) => return Ok(()),
+                Err(error) => return Err(error.into()),
+            }
+            if matches!(script.trim().trim_end_matches(';'), "exit" | "quit" | "\\q") {
+                return Ok(());
+            } else if script.trim_end().ends_with(';') {
+                let script = std::mem::take(&mut script);
+                editor.add_history_entry(script.trim_end())?;
+                exit::report(unless_interrupted(self.run(&script)).await);
+            }
+        }
+    }
+}

@@ -1,0 +1,88 @@
+use std::{fmt::Display, io};
+
+use dunlin_placement::Error as Cause;
+
+/// The result of anything that a [`crate::Peer`] does.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What a caller may conclude from an [`Error`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The call itself is wrong, such as a path over the limit.
+    Invalid,
+    /// There is no such file.
+    NotFound,
+    /// A write's condition was not met, and nothing was changed.
+    ConditionFailed,
+    /// The file is sealed, and takes no appends.
+    Sealed,
+    /// Too few nodes answered, and nothing was changed.
+    Unavailable,
+    /// The write may have landed, or may yet land.
+    Unknown,
+    /// No node has a good copy of something that was needed.
+    Damaged,
+    /// A node refused the swarm secret.
+    WrongSecret,
+    /// The script has a mistake. The message shows its line.
+    Script,
+    /// Anything else.
+    Other,
+}
+
+/// Names what was being done, the cause and, where there is one, the way out.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    /// What the caller may conclude.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::other(error)
+    }
+}
+
+/// Turns the errors of the layers below into the public one, which must not name their types.
+pub(crate) trait Doing<T> {
+    /// Reads "cannot `action`: cause".
+    fn doing(self, action: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<Cause>> Doing<T> for Result<T, E> {
+    fn doing(self, action: impl Display) -> Result<T> {
+        self.map_err(|cause| {
+            let cause = cause.into();
+            let (kind, advice) = match cause {
+                Cause::NotFound => (ErrorKind::NotFound, ""),
+                Cause::Exists | Cause::WrongVersion { .. } => (ErrorKind::ConditionFailed, ""),
+                Cause::Sealed => (ErrorKind::Sealed, ""),
+                Cause::Unavailable(_) => {
+                    (ErrorKind::Unavailable, "\n  nothing was changed; it is safe to retry")
+                }
+                Cause::Unknown(_) => (
+                    ErrorKind::Unknown,
+                    "\n  it may have taken effect, or may yet; an append with an id is safe to retry",
+                ),
+                Cause::Damaged(_) => (ErrorKind::Damaged, ""),
+                Cause::Invalid(_) => (ErrorKind::Invalid, ""),
+                Cause::WrongSecret(_) => (ErrorKind::WrongSecret, ""),
+                Cause::TooManyIds(_) | Cause::Failed(_) => (ErrorKind::Other, ""),
+            };
+            Error::new(kind, format!("cannot {action}: {cause}{advice}"))
+        })
+    }
+}

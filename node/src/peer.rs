@@ -1,0 +1,118 @@
+use std::{collections::BTreeMap, sync::Arc};
+
+use dunlin_gossip::{Rpc, Secret, Supervisor};
+use dunlin_placement::{Settings, Store};
+
+use crate::{Builder, Files, Result, Status, error::Doing, folder::NodeFolder};
+
+/// A node or a client of a swarm. Clones are the same peer, which stops when the last is dropped.
+#[derive(Clone)]
+pub struct Peer {
+    pub(crate) store: Store,
+    running: Arc<Running>,
+}
+
+/// What a peer has started, from the first moment: dropping it ends all of that.
+pub(crate) struct Running {
+    pub rpc: Rpc,
+    secret: Secret,
+    node: std::sync::Mutex<Option<(Supervisor, Arc<NodeFolder>)>>,
+}
+
+impl Running {
+    pub fn new(rpc: Rpc, secret: Secret) -> Self {
+        Self { rpc, secret, node: None.into() }
+    }
+
+    pub fn with(mut self, supervisor: &Supervisor, folder: &Arc<NodeFolder>) -> Self {
+        self.node = Some((supervisor.clone(), folder.clone())).into();
+        self
+    }
+
+    /// Stops serving at once. The folder is let go only when nothing can write to it any more.
+    fn halt(&self) -> impl Future<Output = ()> + use<> {
+        let node = self.node.lock().ok().and_then(|mut node| node.take());
+        let env = self.rpc.env.clone();
+        env.cancel_tasks();
+        self.rpc.router.close();
+        async move {
+            if let Some((supervisor, _)) = &node {
+                supervisor.kill_and_wait().await;
+            }
+            env.tasks_ended().await;
+            drop(node);
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.rpc.env.runtime().spawn(self.halt());
+    }
+}
+
+impl Peer {
+    /// Begins the description of a peer.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub(crate) fn new(store: Store, running: Running) -> Self {
+        Self { store, running: Arc::new(running) }
+    }
+
+    /// The swarm's files.
+    pub fn files(&self) -> Files {
+        Files { peer: self.clone() }
+    }
+
+    /// This node's id. A client has none.
+    pub fn id(&self) -> Option<String> {
+        self.store.rpc().router.id().map(|id| id.to_string())
+    }
+
+    /// The `HOST:PORT` at which others can join through this node. A client has none.
+    pub fn address(&self) -> Option<String> {
+        self.store.address().map(ToString::to_string)
+    }
+
+    /// The swarm secret, which others need to join.
+    pub fn secret(&self) -> &str {
+        self.running.secret.reveal()
+    }
+
+    /// Asks every node how it is. This needs no majority.
+    pub async fn status(&self) -> Result<Status> {
+        self.store.status().await.map(Status::of).doing("get the swarm's status")
+    }
+
+    /// The swarm-wide settings as this peer last heard them, in text as people type it.
+    pub fn settings(&self) -> BTreeMap<String, String> {
+        as_text(&self.store.ring().settings)
+    }
+
+    /// Changes swarm-wide settings, all or none, and returns them as they then are.
+    pub async fn set(
+        &self,
+        changes: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Result<BTreeMap<String, String>> {
+        let changes: Vec<_> = changes.into_iter().map(|(k, v)| (k.into(), v.into())).collect();
+        Ok(as_text(&self.store.set(&changes).await.doing("change the settings")?))
+    }
+
+    /// Stops the peer, and returns when its port and its folder are free. Whatever it has
+    /// acknowledged is on disk already, so this is no safer than being killed.
+    pub async fn stop(self) {
+        self.running.halt().await;
+    }
+}
+
+impl std::fmt::Debug for Peer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Peer").field("id", &self.id()).finish_non_exhaustive()
+    }
+}
+
+fn as_text(settings: &Settings) -> BTreeMap<String, String> {
+    settings.pairs().into_iter().map(|(key, value)| (key.into(), value)).collect()
+}

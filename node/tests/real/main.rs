@@ -1,0 +1,12 @@
+//! Tests on real processes, through the `dunlin` command and the library. They are one binary,
+//! since each would link DataFusion.
+
+#![allow(clippy::unwrap_used)]
+
+mod bad_input;
+mod faults;
+mod files;
+mod harness;
+mod library;
+mod nodes;
+mod scripts;

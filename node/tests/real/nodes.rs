@@ -1,0 +1,53 @@
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use rustix::process::Signal;
+
+use crate::harness::{Background, Swarm, dunlin, eventually, noise, run};
+
+#[test]
+fn a_node_stops_cleanly_on_sigterm_and_needs_only_its_folder_to_start_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let command = |args: &[&str]| dunlin(folder.path(), args);
+    let config =
+        "dir = 'n'\ninit = true\nlisten = '127.0.0.3:0'\nzone = 'a'\nslots = 3\ngc_after = '5m'";
+    fs::write(folder.path().join("node.toml"), config).unwrap();
+    let mut node = Background(command(&["node", "--config", "node.toml"]).spawn().unwrap());
+    let card = folder.path().join("n/node.json");
+    eventually("the node is up", || card.exists());
+    let card: serde_json::Value = serde_json::from_slice(&fs::read(card).unwrap()).unwrap();
+    let connect = ["--connect", card["listen"].as_str().unwrap(), "--secret-file", "n/secret"];
+    let client = |args: &[&str]| run(command(&[args, &connect].concat()), b"kept");
+    let secret = fs::metadata(folder.path().join("n/secret")).unwrap();
+    assert_eq!(secret.permissions().mode() & 0o077, 0);
+
+    client(&["put", "-", "/a"]).ok();
+    node.signal(Signal::TERM);
+    assert!(node.0.wait().unwrap().success());
+    let _node = Background(command(&["node", "--dir", "n"]).spawn().unwrap());
+    eventually("it serves again", || client(&["cat", "/a"]).stdout == b"kept");
+    assert_eq!(client(&["settings", "--json"]).json()["gc_after"], "5m");
+    assert_eq!(client(&["status", "--json"]).json()["nodes"][0]["zone"], "a");
+}
+
+#[test]
+fn a_swarm_that_holds_data_grows_and_keeps_its_settings_and_ports() {
+    let swarm = Swarm::up(3, &["extent_size=64KiB"]);
+    let bytes = noise("data", 500_000);
+    swarm.feed(&["put", "-", "/data"], &bytes).ok();
+    swarm.run(&["settings", "set", "gc_after=10m"]).ok();
+    swarm.run(&["swarm", "add"]).ok();
+    swarm.run(&["swarm", "up", "--nodes", "5"]).ok();
+    let status = swarm.run(&["status", "--json"]).json();
+    assert_eq!([&status["healthy"], &status["settled"]], [true, true]);
+    assert_eq!(status["tolerates"], 2);
+
+    let address = swarm.text(1, "addr");
+    swarm.run(&["swarm", "stop", "n1"]).ok();
+    swarm.run(&["swarm", "stop", "n2"]).ok();
+    assert!(swarm.run(&["cat", "/data"]).bytes() == bytes);
+    assert_eq!(swarm.run(&["status", "--json"]).json()["nodes"][0]["state"], "down");
+    swarm.run(&["swarm", "down"]).ok();
+    swarm.restart();
+    let settings = swarm.run(&["settings", "--json", "--connect", &address]).json();
+    assert_eq!([&settings["gc_after"], &settings["extent_size"]], ["10m", "64KiB"]);
+}
