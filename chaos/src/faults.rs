@@ -1,9 +1,8 @@
 //! The things that go wrong while clients work.
 
-use crate::{
-    Swarm,
-    sim::{DiskFaults, Weather},
-};
+use dunlin_placement::Standing;
+
+use crate::{DiskFaults, Swarm, sim::Weather};
 
 const YEAR_MS: i64 = 365 * 24 * 3600 * 1000;
 const MAX_JOINS: usize = 4;
@@ -13,6 +12,9 @@ pub struct Nemesis<'a> {
     first_size: usize,
     /// One node only, since receipts are promised to outlive a minority of wrong clocks.
     wrong_clock: usize,
+    /// The one node whose disk may rot or be lost. Two could take every copy of a write.
+    pub bad_disk: Option<usize>,
+    drained: usize,
     pub faults: usize,
 }
 
@@ -22,6 +24,9 @@ impl<'a> Nemesis<'a> {
             swarm,
             first_size: swarm.size(),
             wrong_clock: swarm.dice.within(0..swarm.size()),
+            bad_disk: (swarm.size() >= 3 && swarm.dice.chance(0.5))
+                .then(|| swarm.dice.within(0..swarm.size())),
+            drained: 0,
             faults: 0,
         }
     }
@@ -31,7 +36,7 @@ impl<'a> Nemesis<'a> {
         let (swarm, dice) = (self.swarm, &self.swarm.dice);
         let node = dice.within(0..swarm.size());
         self.faults += 1;
-        match dice.within(0..100) {
+        match dice.within(0..125) {
             0..10 => swarm.kill(node),
             10..20 => swarm.cut_power(node),
             20..26 => {
@@ -54,11 +59,18 @@ impl<'a> Nemesis<'a> {
             63..69 if swarm.peer(node).is_some() => swarm.disk(node).set_faults(DiskFaults {
                 failed_writes: dice.pick(&[0.0, 0.1, 1.0]),
                 garbled_reads: dice.pick(&[0.0, 0.3]),
+                is_nearly_full: dice.chance(0.3),
             }),
             69..72 if self.first_size >= 3 => {
                 swarm.skew_clock(self.wrong_clock, dice.pick(&[-YEAR_MS, YEAR_MS, 0]))
             }
             72..75 => self.change_a_setting(node),
+            75..82 => self.drain(node),
+            82..90 if let Some(node) = self.bad_disk => swarm.disk(node).rot_somewhere(),
+            90..92 if let Some(node) = self.bad_disk.filter(|node| self.is_settled(*node)) => {
+                swarm.wipe(node, Some(swarm.id(node)));
+            }
+            92..94 => swarm.lose_indexes(node),
             _ => {
                 self.faults -= 1;
                 match dice.within(0..3) {
@@ -88,6 +100,22 @@ impl<'a> Nemesis<'a> {
                     network.cut(from, to);
                 }
             }
+        }
+    }
+
+    fn is_settled(&self, node: usize) -> bool {
+        self.swarm.peer(node).is_some_and(|peer| peer.store.ring().is_settled())
+    }
+
+    /// Asks a node to leave, as long as more have joined than have been asked that.
+    fn drain(&mut self, node: usize) {
+        let Some(peer) = self.swarm.peer(node) else { return };
+        let staying =
+            peer.store.ring().members.iter().filter(|m| m.standing == Standing::Full).count();
+        if staying > self.first_size + self.drained && self.bad_disk != Some(node) {
+            self.drained += 1;
+            let (id, env) = (self.swarm.id(node), peer.store.rpc().env.clone());
+            env.spawn(async move { peer.store.drain(id).await });
         }
     }
 

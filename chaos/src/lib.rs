@@ -17,4 +17,4 @@ mod workload;
 
 pub use check::{Guarantee, Violation};
 pub use seed::{Options, Run, run_seed, sweep};
-pub use sim::{Moment, Peer, Setup, Swarm, simulate, simulate_with};
+pub use sim::{DiskFaults, Moment, Peer, Setup, Swarm, simulate, simulate_with};

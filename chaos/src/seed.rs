@@ -70,6 +70,11 @@ pub fn run_seed(seed: u64, options: Options) -> Run {
     let mut setup = Setup::new(options.nodes.unwrap_or(dice.pick(&[1, 2, 3, 3, 4, 5, 5, 5, 5, 7])));
     setup.zones = dice.within(1..4);
     setup.settings.extent_bytes = dice.pick(&[4 << 10, 100 << 10]);
+    let seconds = |choices: &[u64]| Duration::from_secs(dice.pick(choices));
+    setup.settings.gc_after = seconds(&[1, 1, 20]);
+    setup.settings.repair_after = seconds(&[1, 10]);
+    setup.settings.evict_after = seconds(&[5, 3000]);
+    setup.settings.scrub_every = seconds(&[20]);
     setup.disks_ignore_syncs = options.disks_ignore_syncs;
 
     let mut run = Run { seed, ..Run::default() };
@@ -85,7 +90,8 @@ pub fn run_seed(seed: u64, options: Options) -> Run {
 
 async fn story(setup: Setup, run: &mut Run) -> anyhow::Result<()> {
     let swarm = Swarm::found(run.seed, setup).await?;
-    let (workload, mut nemesis) = (Workload::new(&swarm), Nemesis::new(&swarm));
+    let mut nemesis = Nemesis::new(&swarm);
+    let workload = Workload::new(&swarm, nemesis.bad_disk);
     let outcome = async {
         work_under_faults(&swarm, &workload, &mut nemesis).await?;
         reckon(&swarm, &workload, &nemesis).await
@@ -114,7 +120,7 @@ async fn work_under_faults(
     for _ in 0..CLIENTS {
         callers.push(Some(swarm.new_client().await?));
     }
-    let (calls_left, pause_ms) = (Cell::new(CALLS), dice.pick(&[2, 40, 300]));
+    let (calls_left, pause_ms) = (Cell::new(CALLS), dice.pick(&[2, 40, 300, 1500, 4000]));
     let calling = callers.iter().map(async |client| {
         while calls_left.get() > 0 {
             sleep(dice.millis(1..pause_ms)).await;
@@ -125,7 +131,7 @@ async fn work_under_faults(
             }
         }
     });
-    let gap_ms = (20 + pause_ms) * dice.pick(&[2, 4, 8]);
+    let gap_ms = (20 + pause_ms.min(600)) * dice.pick(&[2, 4, 8]);
     let striking = async {
         loop {
             sleep(dice.millis(1..gap_ms)).await;
@@ -138,7 +144,8 @@ async fn work_under_faults(
     }
 }
 
-/// After a last power cut, everything must read, list and take a write, through any node.
+/// After a last power cut, the swarm must mend itself. Then everything must read, list and take a
+/// write, through any node.
 /// Returns the log's contents.
 async fn reckon(
     swarm: &Swarm,
@@ -150,15 +157,19 @@ async fn reckon(
     swarm.settle().await?;
     // Long enough for every stalled message to land.
     sleep(Duration::from_secs(10)).await;
+    if let Err(unrest) = swarm.come_to_rest().await {
+        workload.violate(unrest.guarantee, unrest.detail);
+    }
 
+    let members = swarm.members();
     for (number, path) in workload.paths().iter().enumerate() {
-        let node = number % swarm.size();
+        let node = members[number % members.len()];
         workload
             .read(&swarm.via(node), path)
             .await
             .with_context(|| format!("node {node} cannot read {path}"))?;
     }
-    for node in 0..swarm.size() {
+    for node in members {
         let bytes = swarm.noise(20);
         let append = Request::Append(Content::of(&bytes), None);
         workload
@@ -166,6 +177,9 @@ async fn reckon(
             .await
             .context("cannot append")?;
     }
-    workload.list(swarm).await.context("cannot list")?;
-    swarm.read(LOG).await.context("cannot read the log")
+    let client = swarm.new_client().await?;
+    workload.list(&client).await.context("cannot list")?;
+    let log = client.read(LOG).await.context("cannot read the log")?;
+    workload.check_availability(&log);
+    Ok(log)
 }

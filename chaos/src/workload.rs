@@ -3,9 +3,11 @@
 use std::{
     cell::{Cell, RefCell},
     collections::{BTreeMap, BTreeSet},
+    time::Duration,
 };
 
-use dunlin_placement::{Condition, Error, FilePath, Result, Version, Written};
+use dunlin_placement::{Appended, Condition, Error, FilePath, Name, Result, Version, Written};
+use tokio::time::Instant;
 
 use crate::{
     Guarantee, Peer, Swarm, Violation,
@@ -14,6 +16,10 @@ use crate::{
 
 /// Enough of a payload to find it on a disk by.
 const TAG_BYTES: usize = 16;
+/// The checker tries every order of these, so after that many the contended paths are new ones.
+const UNKNOWNS_PER_PATH: usize = 3;
+/// A write that took longer may have been replaced, and collected, before it was acknowledged.
+const PROMPT: Duration = Duration::from_secs(4);
 /// A file that is only ever appended to.
 pub const LOG: &str = "/log";
 
@@ -26,8 +32,14 @@ pub struct Workload<'a> {
     /// Every path that a write was ever sent to.
     paths: RefCell<BTreeSet<FilePath>>,
     last_version: Cell<Version>,
-    /// The appends to [`LOG`] whose outcome is unknown: each one's place in the history, and tag.
-    unanswered: RefCell<Vec<(usize, Vec<u8>)>>,
+    /// The appends to [`LOG`] whose outcome is unknown: each one's place in the history, its tag,
+    /// and whether it was deferred and so must land.
+    unanswered: RefCell<Vec<(usize, Vec<u8>, bool)>>,
+    stale_reads: RefCell<Vec<Content>>,
+    /// Writes to contended paths whose outcome is unknown.
+    unknowns: Cell<usize>,
+    /// It may lose its copy of a write before that is acknowledged.
+    bad_disk: Option<usize>,
 }
 
 fn path(text: &str) -> FilePath {
@@ -35,7 +47,7 @@ fn path(text: &str) -> FilePath {
 }
 
 impl<'a> Workload<'a> {
-    pub fn new(swarm: &'a Swarm) -> Self {
+    pub fn new(swarm: &'a Swarm, bad_disk: Option<usize>) -> Self {
         Self {
             swarm,
             fewest_copies: if swarm.size() >= 5 { 3 } else { swarm.size().min(2) },
@@ -44,17 +56,27 @@ impl<'a> Workload<'a> {
             paths: RefCell::default(),
             last_version: Cell::default(),
             unanswered: RefCell::default(),
+            stale_reads: RefCell::default(),
+            unknowns: Cell::default(),
+            bad_disk,
         }
     }
 
-    fn violate(&self, guarantee: Guarantee, detail: String) {
+    pub fn violate(&self, guarantee: Guarantee, detail: String) {
         self.violations.borrow_mut().push(Violation::new(guarantee, detail));
     }
 
     /// Makes one call: on a hot log, on a contended path, or on a path of its own.
     pub async fn step(&self, peer: &Peer) {
         let dice = &self.swarm.dice;
-        let (log, contended) = (path(LOG), path(dice.pick(&["/a", "/b/c"])));
+        let (log, contended) = (
+            path(LOG),
+            path(&format!(
+                "{}{}",
+                dice.pick(&["/a", "/b/c"]),
+                self.unknowns.get() / UNKNOWNS_PER_PATH
+            )),
+        );
         let name = || dice.chance(0.2).then(|| format!("id{}", dice.within(0..12)));
         let conditions =
             [Condition::Always, Condition::IfAbsent, Condition::IfVersion(self.last_version.get())];
@@ -65,7 +87,9 @@ impl<'a> Workload<'a> {
         });
         let content = Content::of(&bytes);
         let (path, request) = match dice.within(0..100) {
-            0..35 => (log, Request::Append(content, name())),
+            0..6 => return self.append_or_defer(peer, bytes).await,
+            6..8 => return self.read_stale(peer).await,
+            8..35 => (log, Request::Append(content, name())),
             35..43 => (contended, Request::Append(content, name())),
             43..61 => (contended, Request::Put(content, dice.pick(&conditions))),
             61..66 => (contended, Request::Remove),
@@ -89,6 +113,7 @@ impl<'a> Workload<'a> {
         bytes: &[u8],
     ) -> Result<Written> {
         self.paths.borrow_mut().insert(path.clone());
+        let started = Instant::now();
         let (began, repeats) = (self.history.tick(), peer.endpoint.repeats());
         let call = {
             let (peer, path, request, bytes) =
@@ -100,7 +125,7 @@ impl<'a> Workload<'a> {
                         files.put(&path, peer.upload(&path, &bytes).await?, condition).await
                     }
                     Request::Append(_, id) => {
-                        files.append(&path, peer.upload(&path, &bytes).await?, id.as_deref()).await
+                        files.append(&path, peer.upload(&path, &bytes).await?, id.map(|id| Name::new(&id, 0))).await
                     }
                     Request::Seal => files.seal(&path).await,
                     Request::Remove => files.remove(&path).await,
@@ -111,7 +136,9 @@ impl<'a> Workload<'a> {
         let outcome = inside(peer, call).await;
         let answer = match &outcome {
             Ok(written @ Written { generation, version, offset, length, .. }) => {
-                if matches!(request, Request::Put(..) | Request::Append(_, None)) {
+                if matches!(request, Request::Put(..) | Request::Append(_, None))
+                    && started.elapsed() < PROMPT
+                {
                     self.check_copies(path, written, bytes);
                 }
                 Answer::Written {
@@ -132,17 +159,70 @@ impl<'a> Workload<'a> {
         };
         if answer == Answer::Unknown && path.as_str() == LOG {
             let place = self.history.events.borrow().len();
-            self.unanswered.borrow_mut().push((place, bytes[..TAG_BYTES].to_vec()));
+            self.unanswered.borrow_mut().push((place, bytes[..TAG_BYTES].to_vec(), false));
+        } else if answer == Answer::Unknown {
+            self.unknowns.set(self.unknowns.get() + 1);
         }
         self.history.record(path, began, request, answer);
         outcome
+    }
+
+    async fn append_or_defer(&self, peer: &Peer, bytes: Vec<u8>) {
+        self.paths.borrow_mut().insert(path(LOG));
+        let (began, request, tag) = (
+            self.history.tick(),
+            Request::Append(Content::of(&bytes), None),
+            bytes[..TAG_BYTES].to_vec(),
+        );
+        let caller = peer.clone();
+        let answer =
+            match inside(peer, async move { caller.append_or_defer(LOG, &bytes).await }).await {
+                Ok(Appended::Landed(Written { generation, version, offset, length, .. })) => {
+                    Answer::Written { generation, version, offset, length }
+                }
+                other => {
+                    let safe_from = 1 + u8::from(self.bad_disk.is_some());
+                    let must_land =
+                        matches!(other, Ok(Appended::Deferred { copies }) if copies >= safe_from);
+                    self.unanswered.borrow_mut().push((
+                        self.history.events.borrow().len(),
+                        tag,
+                        must_land,
+                    ));
+                    Answer::Unknown
+                }
+            };
+        self.history.record(&path(LOG), began, request, answer);
+    }
+
+    async fn read_stale(&self, peer: &Peer) {
+        let caller = peer.clone();
+        let read = inside(peer, async move { caller.read_stale(LOG).await }).await;
+        self.stale_reads.borrow_mut().extend(read.map(|bytes| Content::of(&bytes)));
+    }
+
+    /// G6, by the log's last contents.
+    pub fn check_availability(&self, log: &[u8]) {
+        for read in self.stale_reads.borrow().iter() {
+            if log.get(..read.length as usize).map(Content::of) != Some(*read) {
+                self.violate(
+                    Guarantee::G6,
+                    format!("a stale read of {} bytes is no front of {LOG}", read.length),
+                );
+            }
+        }
+        for (_, tag, must_land) in self.unanswered.borrow().iter() {
+            if *must_land && memchr::memmem::find(log, tag).is_none() {
+                self.violate(Guarantee::G6, format!("a deferred append never joined {LOG}"));
+            }
+        }
     }
 
     /// Settles from the log's last contents what became of the appends that got no answer, which
     /// spares the checker a search through all their orders.
     pub fn into_events(self, log: Option<&[u8]>) -> Vec<Event> {
         let mut events = self.history.events.take();
-        for (place, tag) in self.unanswered.take().into_iter().rev() {
+        for (place, tag, _) in self.unanswered.take().into_iter().rev() {
             match log.map(|log| memchr::memmem::find(log, &tag)) {
                 Some(Some(offset)) => events[place].answer = Answer::LandedAt(offset as u64),
                 Some(None) => drop(events.remove(place)),
@@ -157,7 +237,8 @@ impl<'a> Workload<'a> {
 
     /// Looks at the disks themselves, at the moment of the acknowledgement.
     fn check_copies(&self, path: &FilePath, written: &Written, bytes: &[u8]) {
-        let holders = self.swarm.durable_holders(&bytes[..TAG_BYTES]);
+        let holders = self.swarm.durable_holders(&bytes[..TAG_BYTES]).into_iter();
+        let holders: BTreeSet<_> = holders.chain(self.bad_disk).collect();
         if holders.len() < self.fewest_copies.max(written.copies.into()) {
             self.violate(
                 Guarantee::G1,

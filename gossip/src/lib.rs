@@ -28,7 +28,7 @@ pub mod seam;
 mod supervisor;
 mod transport;
 
-pub use catalog::{Catalog, CatalogEntry, Revision};
+pub use catalog::{Catalog, CatalogEntry, Observer, Revision};
 pub use contact::{Address, Contact, NodeId};
 pub use env::Env;
 pub use hedge::first_success;

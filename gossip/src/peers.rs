@@ -27,6 +27,7 @@ pub struct Peers(Mutex<State>);
 struct State {
     roster: Arc<[Contact]>,
     swim: BTreeMap<NodeId, Liveness>,
+    down_since: BTreeMap<NodeId, Instant>,
     answered: BTreeMap<NodeId, Instant>,
     missed: BTreeMap<NodeId, Instant>,
 }
@@ -47,7 +48,18 @@ impl Peers {
     }
 
     pub(crate) fn set_liveness(&self, swim: BTreeMap<NodeId, Liveness>) {
-        self.0.lock().swim = swim;
+        let mut state = self.0.lock();
+        state.down_since.retain(|node, _| swim.get(node).is_some_and(|now| *now != Liveness::Up));
+        for (node, _) in swim.iter().filter(|(_, now)| **now != Liveness::Up) {
+            state.down_since.entry(*node).or_insert_with(Instant::now);
+        }
+        state.swim = swim;
+    }
+
+    /// Whether SWIM has missed the node for `span` without a break, and it answers no calls.
+    pub fn has_been_down_for(&self, node: NodeId, span: Duration) -> bool {
+        let since = self.0.lock().down_since.get(&node).copied();
+        since.is_some_and(|since| since.elapsed() >= span) && self.doubts(node)
     }
 
     /// Whether a request had better go to another node first.

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use dunlin_dag::{Programs, Resources};
 use dunlin_gossip::{
-    Address, Env, Router, Rpc, Secret, Supervisor, Transport,
+    Address, Env, NodeId, Router, Rpc, Secret, Supervisor, Transport,
     seam::{Disk, FolderDisk, Index, SledIndex},
 };
 use dunlin_placement::{Entry, Error as Cause, NodeConfig, Settings, Storage, Store};
@@ -33,6 +33,7 @@ pub struct Builder {
     dir: Option<PathBuf>,
     founds: bool,
     seeds: Vec<String>,
+    replaces: Option<String>,
     secret: Option<String>,
     listen: Option<String>,
     advertise: Option<String>,
@@ -57,6 +58,12 @@ impl Builder {
     /// Enters the swarm through any of these nodes, each `HOST:PORT`.
     pub fn join(self, nodes: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { seeds: nodes.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Joins in the place of the member with this id, which is removed. That is needed at the
+    /// address of a member, since an empty folder there may be a disk that is not mounted.
+    pub fn replace(self, id: impl Into<String>) -> Self {
+        Self { replaces: Some(id.into()), ..self }
     }
 
     /// The swarm secret: the text of a node's `secret` file.
@@ -169,13 +176,16 @@ impl Builder {
             bound.map_err(|error| Cause::Failed(format!("cannot listen on {listen}: {error}")))?;
 
         let disk: Arc<dyn Disk> = Arc::new(FolderDisk::new(env.clone(), folder.path.clone()));
-        let index_folder = folder.path.join("index");
-        let indexes =
-            env.offload(move || SledIndex::open(&index_folder, ["log", "catalog"])).await?;
-        let indexes = indexes.map(|index| Arc::new(index) as Arc<dyn Index>);
-        let storage = Storage::open(&rpc, &supervisor, disk.clone(), indexes).await?;
+        let open_index = |name| {
+            let folder = folder.path.join("index").join(name);
+            env.offload(move || Arc::new(SledIndex::open(folder)) as Arc<dyn Index>)
+        };
+        let indexes = futures::join!(open_index("log"), open_index("catalog")).into();
+        let replaces = self.replaces.as_deref().map(node_id).transpose()?;
+        let storage = Storage::open(&rpc, &supervisor, disk.clone(), indexes, replaces).await?;
         let config = self.config(entry, &storage, &folder, &listen, bound)?;
-        let store = Store::node(rpc.clone(), &supervisor, storage, config).await?;
+        let store = Store::node(rpc.clone(), &supervisor, storage, config).await;
+        let store = store.inspect_err(|cause| folder.note_ending(cause))?;
 
         let resources = Resources {
             programs: programs(&folder, limits)?,
@@ -186,7 +196,7 @@ impl Builder {
         dunlin_dag::serve(&store, &supervisor, resources).await?;
         folder.keep_secret(&secret)?;
         let id = rpc.router.id().map(|id| id.to_string()).unwrap_or_default();
-        folder.keep_card(&Card { id, listen: listen.with_port(bound.port()) })?;
+        folder.keep_card(&Card { id, listen: listen.with_port(bound.port()), removed: false })?;
         // Behind, since a restart must not wait for a majority.
         env.spawn(apply_settings(store.clone(), self.settings));
         Ok(Peer::new(store, running))
@@ -255,6 +265,10 @@ impl Builder {
 }
 
 fn address(text: &str) -> Result<Address, Cause> {
+    text.parse().map_err(Cause::Invalid)
+}
+
+pub(crate) fn node_id(text: &str) -> Result<NodeId, Cause> {
     text.parse().map_err(Cause::Invalid)
 }
 

@@ -27,6 +27,8 @@ pub enum ErrorKind {
     WrongSecret,
     /// The script has a mistake. The message shows its line.
     Script,
+    /// This node has been removed from its swarm.
+    Removed,
     /// Anything else.
     Other,
 }
@@ -44,6 +46,28 @@ impl Error {
         Self { kind, message: message.to_string() }
     }
 
+    /// Reads "cannot `action`: cause".
+    pub(crate) fn of(cause: Cause, action: impl Display) -> Self {
+        let (kind, advice) = match cause {
+            Cause::NotFound => (ErrorKind::NotFound, ""),
+            Cause::Exists | Cause::WrongVersion { .. } => (ErrorKind::ConditionFailed, ""),
+            Cause::Sealed => (ErrorKind::Sealed, ""),
+            Cause::Unavailable(_) => {
+                (ErrorKind::Unavailable, "\n  nothing was changed; it is safe to retry")
+            }
+            Cause::Unknown(_) => (
+                ErrorKind::Unknown,
+                "\n  it may have taken effect, or may yet; an append with an id is safe to retry",
+            ),
+            Cause::Damaged(_) => (ErrorKind::Damaged, ""),
+            Cause::Invalid(_) => (ErrorKind::Invalid, ""),
+            Cause::WrongSecret(_) => (ErrorKind::WrongSecret, ""),
+            Cause::Removed(_) => (ErrorKind::Removed, ""),
+            Cause::TooManyIds(_) | Cause::Failed(_) => (ErrorKind::Other, ""),
+        };
+        Self::new(kind, format!("cannot {action}: {cause}{advice}"))
+    }
+
     /// What the caller may conclude.
     pub fn kind(&self) -> ErrorKind {
         self.kind
@@ -58,31 +82,11 @@ impl From<Error> for io::Error {
 
 /// Turns the errors of the layers below into the public one, which must not name their types.
 pub(crate) trait Doing<T> {
-    /// Reads "cannot `action`: cause".
     fn doing(self, action: impl Display) -> Result<T>;
 }
 
 impl<T, E: Into<Cause>> Doing<T> for Result<T, E> {
     fn doing(self, action: impl Display) -> Result<T> {
-        self.map_err(|cause| {
-            let cause = cause.into();
-            let (kind, advice) = match cause {
-                Cause::NotFound => (ErrorKind::NotFound, ""),
-                Cause::Exists | Cause::WrongVersion { .. } => (ErrorKind::ConditionFailed, ""),
-                Cause::Sealed => (ErrorKind::Sealed, ""),
-                Cause::Unavailable(_) => {
-                    (ErrorKind::Unavailable, "\n  nothing was changed; it is safe to retry")
-                }
-                Cause::Unknown(_) => (
-                    ErrorKind::Unknown,
-                    "\n  it may have taken effect, or may yet; an append with an id is safe to retry",
-                ),
-                Cause::Damaged(_) => (ErrorKind::Damaged, ""),
-                Cause::Invalid(_) => (ErrorKind::Invalid, ""),
-                Cause::WrongSecret(_) => (ErrorKind::WrongSecret, ""),
-                Cause::TooManyIds(_) | Cause::Failed(_) => (ErrorKind::Other, ""),
-            };
-            Error::new(kind, format!("cannot {action}: {cause}{advice}"))
-        })
+        self.map_err(|cause| Error::of(cause.into(), action))
     }
 }

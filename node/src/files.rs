@@ -1,8 +1,11 @@
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use dunlin_placement::{self as placement, Error as Cause, FilePath, Summary};
-use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use dunlin_placement::{self as placement, Error as Cause, FilePath, Snapshot, Summary};
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use serde::{Serialize, Serializer};
 
 use crate::{AppendOptions, Peer, PutOptions, Reader, Result, Writer, Written, error::Doing};
@@ -11,6 +14,19 @@ use crate::{AppendOptions, Peer, PutOptions, Reader, Result, Writer, Written, er
 #[derive(Debug, Clone)]
 pub struct Files {
     pub(crate) peer: Peer,
+    pub(crate) consistency: Consistency,
+}
+
+/// What happens where a majority of a path's home nodes cannot be reached.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Consistency {
+    /// The call is refused.
+    #[default]
+    Strict,
+    /// Reads and listings answer from the nodes in reach, marked [`FileInfo::stale`]. Appends of
+    /// up to 16 MiB are [`Written::deferred`]. Other writes are refused.
+    Available,
 }
 
 /// A file at one moment.
@@ -19,17 +35,27 @@ pub struct Files {
 pub struct FileInfo {
     /// With its leading `/`.
     pub path: String,
-    /// In bytes.
+    /// The offset of its end, where the next append lands.
     pub size: u64,
+    /// The offset of its first byte, which [`Files::trim`] raises.
+    pub start: u64,
+    /// On how many nodes its bytes are kept, where the swarm has that many.
+    pub copies: u8,
     /// Rises when the file is replaced. Within a generation an offset always holds one byte.
     pub generation: u64,
     /// Rises with every write, across generations.
     pub version: u64,
     /// It takes no more appends.
     pub sealed: bool,
-    /// By the clock of the node that took the last write.
+    /// By the clocks of its home nodes.
     #[serde(serialize_with = "rfc3339")]
     pub modified: SystemTime,
+    /// When it will be removed.
+    #[serde(serialize_with = "optional_rfc3339")]
+    pub expires: Option<SystemTime>,
+    /// No majority answered, so the file may have changed since it was like this.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub stale: bool,
 }
 
 /// A stretch of a file that is stored in one piece.
@@ -51,16 +77,30 @@ pub enum Listed {
     /// A file.
     File(FileInfo),
     /// A prefix, ending in `/`, that has files under it.
-    Folder(String),
+    #[non_exhaustive]
+    Folder {
+        /// The prefix.
+        path: String,
+        /// See [`FileInfo::stale`].
+        stale: bool,
+    },
 }
 
 fn rfc3339<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(&humantime::format_rfc3339_millis(*time))
 }
 
+fn optional_rfc3339<S: Serializer>(time: &Option<SystemTime>, to: S) -> Result<S::Ok, S::Error> {
+    time.map(|time| humantime::format_rfc3339_millis(time).to_string()).serialize(to)
+}
+
 impl FileInfo {
-    pub(crate) fn of(path: &FilePath, summary: &Summary) -> Self {
+    pub(crate) fn of(path: &FilePath, summary: &Summary, stale: bool) -> Self {
         Self {
+            stale,
+            start: summary.start,
+            copies: summary.copies.count() as u8,
+            expires: summary.expires.map(Into::into),
             path: path.to_string(),
             size: summary.size,
             generation: summary.generation.0,
@@ -84,6 +124,23 @@ impl Files {
         self.peer.store.files()
     }
 
+    /// The same files, with that consistency.
+    #[must_use]
+    pub fn with_consistency(self, consistency: Consistency) -> Self {
+        Self { consistency, ..self }
+    }
+
+    /// The file, and whether that is stale.
+    async fn snapshot(&self, path: &FilePath) -> Result<(Option<Snapshot>, bool), Cause> {
+        if self.consistency == Consistency::Strict {
+            return Ok((self.inner().snapshot(path).await?, false));
+        }
+        match self.inner().impatient().snapshot(path).await {
+            Err(Cause::Unavailable(_)) => Ok((self.inner().stale_snapshot(path).await?, true)),
+            strict => Ok((strict?, false)),
+        }
+    }
+
     /// Creates or replaces a file, in one step.
     pub async fn put(&self, path: &str, bytes: impl AsRef<[u8]>) -> Result<Written> {
         let mut writer = self.start_put(path, PutOptions::default()).await?;
@@ -105,7 +162,7 @@ impl Files {
 
     /// Begins one atomic append of any size.
     pub async fn start_append(&self, path: &str, options: AppendOptions) -> Result<Writer> {
-        Ok(Writer::append(self.clone(), writable(path)?, options))
+        Writer::append(self.clone(), writable(path)?, options)
     }
 
     /// The whole file, in memory. [`Files::open`] streams it instead.
@@ -117,17 +174,20 @@ impl Files {
     /// The file as it is now. Later writes do not change what the reader reads.
     pub async fn open(&self, path: &str) -> Result<Reader> {
         let path = readable(path)?;
-        let snapshot = self.inner().snapshot(&path).await;
-        let snapshot = snapshot.and_then(|snapshot| snapshot.ok_or(Cause::NotFound));
-        let snapshot = snapshot.doing(format_args!("read {path}"))?;
-        Ok(Reader::new(self.clone(), path, snapshot))
+        match self.snapshot(&path).await.doing(format_args!("read {path}"))? {
+            (Some(snapshot), stale) => Ok(Reader::new(self.clone(), snapshot, stale)),
+            (None, false) => Err(Cause::NotFound).doing(format_args!("read {path}")),
+            (None, true) => {
+                Err(Cause::NotFound).doing(format_args!("read {path} (a stale answer)"))
+            }
+        }
     }
 
     /// What is known of a file, or `None` if there is none.
     pub async fn stat(&self, path: &str) -> Result<Option<FileInfo>> {
         let path = readable(path)?;
-        let snapshot = self.inner().snapshot(&path).await.doing(format_args!("read {path}"))?;
-        Ok(snapshot.map(|snapshot| FileInfo::of(&path, &snapshot.summary)))
+        let (snapshot, stale) = self.snapshot(&path).await.doing(format_args!("read {path}"))?;
+        Ok(snapshot.map(|snapshot| FileInfo::of(&path, &snapshot.summary, stale)))
     }
 
     /// What lies directly in `folder`, in order. It shows every write acknowledged before it.
@@ -140,7 +200,7 @@ impl Files {
         let file = |listed| async {
             Ok(match listed {
                 Listed::File(info) => Some(info),
-                Listed::Folder(_) => None,
+                Listed::Folder { .. } => None,
             })
         };
         self.listing(folder, true).try_filter_map(file).boxed()
@@ -151,31 +211,35 @@ impl Files {
         if prefix != "/"
             && let Err(error) = readable(folder)
         {
-            return futures::stream::iter([Err(error)]).boxed();
+            return stream::iter([Err(error)]).boxed();
         }
         if !prefix.ends_with('/') {
             prefix.push('/');
         }
-        let (files, listing) = (self.clone(), self.inner().list(&prefix, recursive));
-        let convert = move |listed: Result<placement::Listed, Cause>| {
-            // The stream keeps its peer running.
-            let _ = &files;
-            Ok(match listed.doing(format_args!("list {prefix}"))? {
-                placement::Listed::File(path, file) => Listed::File(FileInfo::of(&path, &file)),
-                placement::Listed::Folder(folder) => Listed::Folder(folder),
+        let (files, action) = (self.clone(), format!("list {prefix}"));
+        let begin = async move {
+            let (inner, may_be_stale) =
+                (files.inner(), files.consistency == Consistency::Available);
+            let strict = if may_be_stale { inner.impatient() } else { inner.clone() };
+            let (listing, stale) = match strict.list(&prefix, recursive).into_future().await {
+                (Some(Err(Cause::Unavailable(_))), _) if may_be_stale => {
+                    (inner.list_stale(&prefix, recursive), true)
+                }
+                (None, _) => (stream::empty().boxed(), false),
+                (first, rest) => (stream::iter(first).chain(rest).boxed(), false),
+            };
+            listing.map(move |listed| {
+                // The stream keeps its peer running.
+                let _ = &files;
+                Ok(match listed.doing(&action)? {
+                    placement::Listed::File(path, file) => {
+                        Listed::File(FileInfo::of(&path, &file, stale))
+                    }
+                    placement::Listed::Folder(path) => Listed::Folder { path, stale },
+                })
             })
         };
-        listing.map(convert).boxed()
-    }
-
-    /// Copies a file's bytes to another path, which appears in one step.
-    pub async fn copy(&self, from: &str, to: &str) -> Result<Written> {
-        let mut bytes = self.open(from).await?.bytes(..);
-        let mut writer = self.start_put(to, PutOptions::default()).await?;
-        while let Some(chunk) = bytes.try_next().await? {
-            writer.write(&chunk).await?;
-        }
-        writer.finish().await
+        stream::once(begin).flatten().boxed()
     }
 
     /// Makes a file refuse all further appends. It can still be replaced or removed.
@@ -184,9 +248,15 @@ impl Files {
         self.inner().seal(&path).await.map(drop).doing(format_args!("seal {path}"))
     }
 
-    /// Deletes a file.
-    pub async fn remove(&self, path: &str) -> Result<()> {
+    /// Drops a file's bytes before an offset. The rest keep their offsets.
+    pub async fn trim(&self, path: &str, before: u64) -> Result<()> {
         let path = writable(path)?;
+        self.inner().trim(&path, before).await.map(drop).doing(format_args!("trim {path}"))
+    }
+
+    /// Deletes a file. Its space comes back after the setting `gc_after`.
+    pub async fn remove(&self, path: &str) -> Result<()> {
+        let path = FilePath::removable(path).doing("use that path")?;
         self.inner().remove(&path).await.map(drop).doing(format_args!("remove {path}"))
     }
 }

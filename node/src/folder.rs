@@ -20,6 +20,7 @@ const LOCK_RETRY: Duration = Duration::from_millis(20);
 pub struct Card {
     pub id: String,
     pub listen: Address,
+    pub removed: bool,
 }
 
 /// A folder that this process alone may use.
@@ -72,6 +73,12 @@ impl NodeFolder {
 
     pub fn keep_card(&self, card: &Card) -> io::Result<()> {
         self.write("node.json", &format!("{}\n", serde_json::to_string(card)?))
+    }
+
+    pub fn note_ending(&self, cause: &dunlin_placement::Error) {
+        if let (dunlin_placement::Error::Removed(_), Some(card)) = (cause, self.card()) {
+            self.keep_card(&Card { removed: true, ..card }).ok();
+        }
     }
 
     /// The size of the file system that the folder is on.

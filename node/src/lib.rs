@@ -26,6 +26,7 @@ mod builder;
 mod error;
 mod files;
 mod folder;
+mod fsck;
 #[cfg(feature = "query")]
 mod job;
 mod limits;
@@ -43,9 +44,10 @@ pub use crate::job::{Answer, Job, JobReport, Rowset, StageReport, VertexReport};
 pub use crate::{
     builder::Builder,
     error::{Error, ErrorKind, Result},
-    files::{Extent, FileInfo, Files, Listed},
+    files::{Consistency, Extent, FileInfo, Files, Listed},
+    fsck::{Fault, Fsck, FsckOptions, Problem},
     peer::Peer,
-    reader::Reader,
+    reader::{Part, Reader},
     status::{NodeState, NodeStatus, Status},
     writer::{AppendOptions, PutOptions, Writer, Written},
 };

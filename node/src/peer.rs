@@ -3,7 +3,10 @@ use std::{collections::BTreeMap, sync::Arc};
 use dunlin_gossip::{Rpc, Secret, Supervisor};
 use dunlin_placement::{Settings, Store};
 
-use crate::{Builder, Files, Result, Status, error::Doing, folder::NodeFolder};
+use crate::{
+    Builder, Consistency, Error, Files, Result, Status, builder::node_id, error::Doing,
+    folder::NodeFolder,
+};
 
 /// A node or a client of a swarm. Clones are the same peer, which stops when the last is dropped.
 #[derive(Clone)]
@@ -63,7 +66,7 @@ impl Peer {
 
     /// The swarm's files.
     pub fn files(&self) -> Files {
-        Files { peer: self.clone() }
+        Files { peer: self.clone(), consistency: Consistency::Strict }
     }
 
     /// This node's id. A client has none.
@@ -98,6 +101,38 @@ impl Peer {
     ) -> Result<BTreeMap<String, String>> {
         let changes: Vec<_> = changes.into_iter().map(|(k, v)| (k.into(), v.into())).collect();
         Ok(as_text(&self.store.set(&changes).await.doing("change the settings")?))
+    }
+
+    /// Has a node hand its data on, and then leave the swarm. This returns at once, and
+    /// [`Peer::status`] shows the progress. A node that is down leaves when it is back.
+    pub async fn drain_node(&self, id: &str) -> Result<()> {
+        async { self.store.drain(node_id(id)?).await }.await.doing(format_args!("remove node {id}"))
+    }
+
+    /// Removes a node without waiting for its data: whatever only it holds is lost, which
+    /// [`crate::FsckOptions::without`] tells beforehand. This needs a majority.
+    pub async fn dismiss_node(&self, id: &str) -> Result<()> {
+        async { self.store.dismiss(node_id(id)?).await }
+            .await
+            .doing(format_args!("remove node {id}"))
+    }
+
+    /// Like [`Peer::dismiss_node`], even without a majority. The swarm then goes on with what the
+    /// remaining nodes know, which may lack acknowledged writes. The node must never run again.
+    pub async fn write_off_node(&self, id: &str) -> Result<()> {
+        async { self.store.write_off(node_id(id)?).await }
+            .await
+            .doing(format_args!("remove node {id}"))
+    }
+
+    /// Waits until this node can no longer be the member that it is, and returns why. Stop it then.
+    /// After [`crate::ErrorKind::Damaged`] start it again, and it rejoins as a new member.
+    pub async fn ended(&self) -> Error {
+        let cause = self.store.ended().await;
+        if let Ok(node) = self.running.node.lock() {
+            node.iter().for_each(|(_, folder)| folder.note_ending(&cause));
+        }
+        Error::of(cause, "go on")
     }
 
     /// Stops the peer, and returns when its port and its folder are free. Whatever it has

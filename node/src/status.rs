@@ -5,16 +5,28 @@ use serde::Serialize;
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Status {
-    /// Every node is up, and no change of membership is under way.
+    /// Every node is up, none is joining or leaving, and no extent is known to lack copies.
     pub healthy: bool,
     /// Every path has a majority of its home nodes.
     pub available: bool,
     /// How many more nodes, whichever they are, may fail with every path still writable.
     pub tolerates: usize,
-    /// Counts changes of membership and of settings.
+    /// Whether any one whole zone may fail too.
+    pub tolerates_zone: bool,
+    /// Counts changes of membership and of settings, and rounds of purging tombstones.
     pub epoch: u64,
     /// No change of membership is under way.
     pub settled: bool,
+    /// Extents that are known to lack copies, or to have a bad one.
+    pub under_replicated: u64,
+    /// Copies that are on their way to the nodes that they belong on.
+    pub misplaced: u64,
+    /// Copies of deferred appends that wait for a majority.
+    pub deferred: u64,
+    /// Deferred appends that could not join their file, and lie under `/.dunlin/undelivered/`.
+    pub undelivered: u64,
+    /// A forced removal may have lost heads, and nothing is collected until fsck has run.
+    pub awaits_fsck: bool,
     /// In the order in which they joined.
     pub nodes: Vec<NodeStatus>,
 }
@@ -33,6 +45,8 @@ pub struct NodeStatus {
     pub state: NodeState,
     /// What it stores, or `None` if it did not answer.
     pub bytes: Option<u64>,
+    /// How many extents it holds, or `None` if it did not answer.
+    pub extents: Option<u64>,
     /// The most that it will store.
     pub capacity: u64,
 }
@@ -50,24 +64,40 @@ pub enum NodeState {
     Down,
     /// It is being handed its share of the heads.
     Joining,
+    /// It is handing its data on, and will then be removed.
+    Leaving,
 }
 
 impl Status {
     pub(crate) fn of(status: placement::Status) -> Self {
+        let work = || status.nodes.iter().map(|node| node.work);
+        let under_replicated =
+            work().map(|work| work.backlog.under_replicated + work.damaged).sum();
+        let misplaced = work().map(|work| work.backlog.misplaced).sum();
+        let deferred = work().map(|work| work.backlog.deferred).sum();
+        let undelivered = work().map(|work| work.undelivered).max().unwrap_or(0);
         let nodes: Vec<_> = status.nodes.into_iter().map(NodeStatus::of).collect();
         Self {
-            healthy: status.settled && nodes.iter().all(|node| node.state == NodeState::Up),
+            healthy: status.settled
+                && under_replicated == 0
+                && nodes.iter().all(|node| node.state == NodeState::Up),
             available: status.tolerates.is_some(),
             tolerates: status.tolerates.unwrap_or(0),
             epoch: status.epoch.0,
             settled: status.settled,
+            tolerates_zone: status.tolerates_a_zone,
+            awaits_fsck: status.awaits_fsck,
+            under_replicated,
+            misplaced,
+            deferred,
+            undelivered,
             nodes,
         }
     }
 }
 
 impl NodeStatus {
-    fn of(placement::NodeStatus { member, state, bytes }: placement::NodeStatus) -> Self {
+    fn of(placement::NodeStatus { member, state, bytes, work }: placement::NodeStatus) -> Self {
         Self {
             id: member.id().to_string(),
             addr: member.contact.address.to_string(),
@@ -77,8 +107,10 @@ impl NodeStatus {
                 placement::NodeState::Suspect => NodeState::Suspect,
                 placement::NodeState::Down => NodeState::Down,
                 placement::NodeState::Joining => NodeState::Joining,
+                placement::NodeState::Leaving => NodeState::Leaving,
             },
             bytes,
+            extents: bytes.map(|_| work.extents),
             capacity: member.capacity_bytes,
         }
     }

@@ -1,24 +1,63 @@
-use dunlin_placement::{Condition, Cut, FilePath, Upload, Version};
+use std::time::Duration;
+
+use dunlin_placement::{
+    Appended, Attributes, Condition, Copies, Cut, Error as Cause, FilePath, MAX_DEFERRED_BYTES,
+    Name, Upload, Version,
+};
 use serde::Serialize;
 
-use crate::{Files, Result, error::Doing};
+use crate::{Consistency, Files, Result, error::Doing};
+
+const MAX_TTL: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+
+/// What a write says of a file that it creates.
+#[derive(Debug, Clone, Copy, Default)]
+struct Creation {
+    copies: Option<u8>,
+    ttl: Option<Duration>,
+}
+
+impl Creation {
+    fn attributes(self) -> Result<Attributes, Cause> {
+        if self.ttl > Some(MAX_TTL) {
+            return Err(Cause::Invalid("a time to live is at most 100 years".into()));
+        }
+        Ok(Attributes {
+            copies: self.copies.map(Copies::new).transpose()?.unwrap_or_default(),
+            ttl: self.ttl,
+        })
+    }
+}
 
 /// How a put differs from a plain one.
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct PutOptions {
     condition: Condition,
+    creation: Creation,
 }
 
 impl PutOptions {
     /// Fails if the file exists. Of any number of racing puts, exactly one wins.
     pub fn if_absent(self) -> Self {
-        Self { condition: Condition::IfAbsent }
+        Self { condition: Condition::IfAbsent, ..self }
     }
 
     /// Fails unless the file is at this [`crate::FileInfo::version`].
     pub fn if_version(self, version: u64) -> Self {
-        Self { condition: Condition::IfVersion(Version(version)) }
+        Self { condition: Condition::IfVersion(Version(version)), ..self }
+    }
+
+    /// Keeps the file, and what is appended to it, on 1 to 9 nodes instead of 3.
+    pub fn copies(mut self, copies: u8) -> Self {
+        self.creation.copies = Some(copies);
+        self
+    }
+
+    /// Removes the file after this long.
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.creation.ttl = Some(ttl);
+        self
     }
 }
 
@@ -26,14 +65,33 @@ impl PutOptions {
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct AppendOptions {
-    id: Option<String>,
+    name: Option<Name>,
+    creation: Creation,
 }
 
 impl AppendOptions {
     /// Appends to one file with the same id land once, and all return the first one's receipt,
     /// for as long as the setting `id_retention` says.
-    pub fn id(self, id: impl Into<String>) -> Self {
-        Self { id: Some(id.into()) }
+    pub fn id(self, id: &str) -> Self {
+        self.in_series(id, 0)
+    }
+
+    /// Like an id, for a writer that numbers its appends and sends each until it is acknowledged.
+    /// It lands unless this number or a higher has. A whole series counts as one id.
+    pub fn in_series(self, series: &str, number: u64) -> Self {
+        Self { name: Some(Name::new(series, number)), ..self }
+    }
+
+    /// As [`PutOptions::copies`], if this append creates the file.
+    pub fn copies(mut self, copies: u8) -> Self {
+        self.creation.copies = Some(copies);
+        self
+    }
+
+    /// As [`PutOptions::ttl`], if this append creates the file.
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.creation.ttl = Some(ttl);
+        self
     }
 }
 
@@ -56,8 +114,8 @@ pub struct Written {
 }
 
 enum Purpose {
-    Put(PutOptions),
-    Append(AppendOptions),
+    Put(Condition),
+    Append(Option<Name>),
 }
 
 /// Bytes on their way to a file, in bounded memory. Nobody sees any until [`Writer::finish`],
@@ -67,56 +125,96 @@ pub struct Writer {
     files: Files,
     path: FilePath,
     purpose: Purpose,
+    attributes: Attributes,
     upload: Upload,
+    /// The bytes so far, while the append could still be deferred.
+    deferrable: Option<Vec<u8>>,
 }
 
 impl Writer {
-    fn new(files: Files, path: FilePath, purpose: Purpose) -> Self {
+    fn new(files: Files, path: FilePath, purpose: Purpose, creation: Creation) -> Result<Self> {
+        let attributes = creation.attributes().doing(format_args!("write {path}"))?;
         // Text is then cut after line ends, so that each line can be read on one node.
-        Self { upload: files.inner().upload(&path, Cut::After(b'\n')), files, path, purpose }
+        let upload = files.inner().upload(&path, Cut::After(b'\n')).creating(attributes);
+        Ok(Self { files, path, purpose, attributes, upload, deferrable: None })
     }
 
     pub(crate) async fn put(files: Files, path: FilePath, options: PutOptions) -> Result<Self> {
+        let writer = Self::new(files, path, Purpose::Put(options.condition), options.creation)?;
         if options.condition != Condition::Always {
-            files
+            writer
+                .files
                 .inner()
-                .check(&path, options.condition)
+                .check(&writer.path, options.condition)
                 .await
-                .doing(format_args!("put {path}"))?;
+                .doing(writer.action())?;
         }
-        Ok(Self::new(files, path, Purpose::Put(options)))
+        Ok(writer)
     }
 
-    pub(crate) fn append(files: Files, path: FilePath, options: AppendOptions) -> Self {
-        Self::new(files, path, Purpose::Append(options))
+    pub(crate) fn append(files: Files, path: FilePath, options: AppendOptions) -> Result<Self> {
+        let deferrable = (files.consistency == Consistency::Available).then(Vec::new);
+        let writer = Self::new(files, path, Purpose::Append(options.name), options.creation)?;
+        Ok(Self { upload: writer.upload.for_append(), deferrable, ..writer })
     }
 
     fn action(&self) -> String {
-        match self.purpose {
-            Purpose::Put(_) => format!("put {}", self.path),
-            Purpose::Append(_) => format!("append to {}", self.path),
+        match (&self.purpose, self.files.consistency, &self.deferrable) {
+            (Purpose::Put(_), ..) => format!("put {}", self.path),
+            (_, Consistency::Available, None) => {
+                format!("append over 16 MiB, which cannot be deferred, to {}", self.path)
+            }
+            _ => format!("append to {}", self.path),
         }
     }
 
     /// Adds bytes. It waits only while earlier ones are still being stored.
     pub async fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        match self.upload.write(bytes).await {
-            Ok(()) => Ok(()),
-            failed => failed.doing(self.action()),
+        let held = self.deferrable.take_if(|held| held.len() + bytes.len() > MAX_DEFERRED_BYTES);
+        if let Some(held) = &mut self.deferrable {
+            held.extend_from_slice(bytes);
+            return Ok(());
         }
+        for bytes in held.as_deref().into_iter().chain([bytes]) {
+            if let Err(cause) = self.upload.write(bytes).await {
+                return Err(cause).doing(self.action());
+            }
+        }
+        Ok(())
     }
 
     /// Makes all the bytes appear, in one step.
     pub async fn finish(self) -> Result<Written> {
         let action = self.action();
-        let (files, payload) = (self.files.inner(), self.upload.finish().await.doing(&action)?);
-        let written = match &self.purpose {
-            Purpose::Put(options) => files.put(&self.path, payload, options.condition).await,
-            Purpose::Append(options) => {
-                files.append(&self.path, payload, options.id.as_deref()).await
+        self.commit().await.doing(action)
+    }
+
+    async fn commit(self) -> Result<Written, Cause> {
+        let (files, path) = (self.files.inner(), &self.path);
+        let written = match (self.purpose, self.deferrable) {
+            (Purpose::Put(condition), _) => {
+                files.put(path, self.upload.finish().await?, condition).await?
+            }
+            (Purpose::Append(name), None) => {
+                files.append(path, self.upload.finish().await?, name).await?
+            }
+            (Purpose::Append(name), Some(bytes)) => {
+                let length = bytes.len() as u64;
+                match files.append_or_defer(path, bytes.into(), name, self.attributes).await? {
+                    Appended::Landed(written) => written,
+                    Appended::Deferred { copies } => {
+                        return Ok(Written {
+                            offset: None,
+                            length,
+                            copies,
+                            deferred: true,
+                            generation: None,
+                            version: None,
+                        });
+                    }
+                }
             }
         };
-        let written = written.doing(action)?;
         Ok(Written {
             offset: Some(written.offset),
             length: written.length,

@@ -6,9 +6,15 @@ use proptest::{collection::vec, prelude::*, sample::Index};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    ExtentId, FilePath, Ring, Settings, Summary,
+    ExtentId, FilePath, Ring, Settings,
     extent::{Owner, format},
-    file::{head::Head, ledger::Receipt, manifest::Manifest, operation::Operation},
+    file::{
+        deferral::Stash,
+        head::{Head, Synopsis},
+        ledger::Receipt,
+        manifest::Manifest,
+        operation::Operation,
+    },
     log::{self, Position, Record, Space},
     register::{Round, Verdict},
     ring::test_member,
@@ -37,7 +43,9 @@ proptest! {
             is_refused_or_sound::<Head>,
             is_refused_or_sound::<Manifest>,
             is_refused_or_sound::<Vec<Receipt>>,
-            is_refused_or_sound::<Option<Summary>>,
+            is_refused_or_sound::<Synopsis>,
+ is_refused_or_sound::<Stash>,
+ is_refused_or_sound::<log::Row>,
             is_refused_or_sound::<Operation>,
             is_refused_or_sound::<Ring>,
             is_refused_or_sound::<Round>,
@@ -56,7 +64,7 @@ proptest! {
     fn arbitrary_bytes_are_no_extent_and_no_log_group(bytes in plausible_bytes()) {
         let id = ExtentId([0; 16]);
         prop_assert!(log::decode_record(&bytes).is_none());
-        prop_assert!(log::decode_group(AT, &bytes).is_none());
+        prop_assert!(log::decode_group(AT, &bytes).1.is_none());
         prop_assert!(format::verify(id, &bytes).is_err());
         prop_assert!(format::decode(id, &bytes.into(), 0..1).is_err());
     }
@@ -68,7 +76,7 @@ proptest! {
         end in 1..2000_u32,
     ) {
         let id = ExtentId([0; 16]);
-        let owner = Owner { path: "/a".parse().unwrap(), write: 0 };
+        let owner = Owner { path: "/a".parse().unwrap(), write: Default::default(), stamp: Default::default() };
         let mut stored = format::encode(id, owner, &[7; 1000]).to_vec();
         let (_, header_end) = format::Header::parse(id, &stored).unwrap();
         stored[36 + place.index(header_end - 36)] = byte;
@@ -91,6 +99,6 @@ const AT: Position = Position { segment: 1, offset: 0 };
 fn a_log_group_is_recognized_only_where_it_was_written() {
     let (group, _) =
         log::encode_group(AT, &[Record::new(Space::Extent, b"x").body(Bytes::from("y"))]);
-    assert!(log::decode_group(AT, &group).is_some());
-    assert!(log::decode_group(Position { offset: 64, ..AT }, &group).is_none());
+    assert!(log::decode_group(AT, &group).1.is_some());
+    assert!(log::decode_group(Position { offset: 64, ..AT }, &group).1.is_none());
 }

@@ -1,6 +1,6 @@
 use std::fmt::Write;
 
-use dunlin_gossip::{ActorGone, Address, Contact};
+use dunlin_gossip::{ActorGone, Address, Contact, NodeId};
 use serde::{Deserialize, Serialize};
 
 use crate::Version;
@@ -34,11 +34,30 @@ pub enum Error {
     Invalid(String),
     #[error("the node at {0} holds a different swarm secret")]
     WrongSecret(Address),
+    /// This node is no member any more, and may not become one again.
+    #[error("{0}")]
+    Removed(String),
     #[error("{0}")]
     Failed(String),
 }
 
 impl Error {
+    pub(crate) fn removed(id: NodeId) -> Self {
+        Self::Removed(format!(
+            "node {id} has been removed from its swarm\n  \
+             to have its folder join again as a new member, pass --replace {id}"
+        ))
+    }
+
+    /// Puts `context` before the cause, and keeps what may be concluded.
+    pub fn within(self, context: impl std::fmt::Display) -> Self {
+        match self {
+            Self::Unavailable(cause) => Self::Unavailable(format!("{context}: {cause}")),
+            Self::Damaged(cause) => Self::Damaged(format!("{context}: {cause}")),
+            other => other,
+        }
+    }
+
     /// `headline`, and then a line for each node that did not help.
     pub(crate) fn too_few(mut headline: String, missing: &[(Contact, String)]) -> Self {
         let mut missing = missing.to_vec();

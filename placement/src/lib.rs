@@ -14,9 +14,12 @@
 //! changes by numbered epochs, each agreed on like a register. On each node, the **log** makes
 //! register state and small extents durable, many to one fsync.
 //!
+//! **Upkeep** is what nodes do unasked: repair, scrub, collection, compaction and expiry.
+//!
 //! [`Store`] assembles all that into a node or a client, and [`Files`] is what callers use.
 //! Nothing here knows about jobs or file formats.
 
+mod audit;
 #[cfg(test)]
 mod decoder_tests;
 mod error;
@@ -28,16 +31,22 @@ mod register;
 mod ring;
 mod settings;
 mod status;
+mod storage;
 mod store;
+mod upkeep;
 
+pub use audit::{Audit, Fault, Problem};
 pub use error::{Error, Result};
-pub use extent::{ExtentId, Source};
+pub use extent::{Copies, Depth, ExtentId, Source};
 pub use file::{
-    Condition, Cut, Files, Generation, Intent, Listed, Payload, Piece, Placed, Snapshot, Summary,
-    Upload, Version, Written,
+    Appended, Attributes, Condition, Cut, Files, Generation, Intent, Lease, Listed,
+    MAX_DEFERRED_BYTES, Name, Part, Payload, Piece, Placed, Snapshot, Summary, Upload, Version,
+    Written,
 };
 pub use path::{FilePath, MAX_PATH_BYTES};
-pub use ring::{Epoch, Member, Ring};
+pub use ring::{Epoch, Member, Ring, Standing};
 pub use settings::Settings;
-pub use status::{NodeState, NodeStatus, Status};
-pub use store::{Entry, NodeConfig, Storage, Store};
+pub use status::{NodeState, NodeStatus, Status, Work};
+pub use storage::Storage;
+pub use store::{Entry, NodeConfig, Store};
+pub use upkeep::Backlog;

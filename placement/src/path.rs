@@ -7,7 +7,8 @@ use crate::Error;
 /// Room for a bucket and the longest S3 key.
 pub const MAX_PATH_BYTES: usize = 1100;
 
-const SYSTEM_FOLDER: &str = "/.dunlin/";
+pub const SYSTEM_FOLDER: &str = "/.dunlin/";
+pub const UNDELIVERED_FOLDER: &str = "/.dunlin/undelivered/";
 
 /// A file's name. It gains a leading `/` if it has none, and is otherwise kept as given:
 /// `a//b` and `../b` are names like any other, and none ever becomes a path on a disk.
@@ -18,6 +19,18 @@ pub struct FilePath(Arc<str>);
 impl FilePath {
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// Its name in the log and in the catalog.
+    pub(crate) fn name(&self) -> bytes::Bytes {
+        bytes::Bytes::copy_from_slice(self.0.as_bytes())
+    }
+
+    pub(crate) fn of_name(name: &[u8]) -> Result<Self, Error> {
+        match std::str::from_utf8(name) {
+            Ok(text) if text.starts_with('/') => text.parse(),
+            _ => Err(Error::Invalid("that is not the name of a file".into())),
+        }
     }
 
     pub fn is_system(&self) -> bool {
@@ -32,6 +45,12 @@ impl FilePath {
             }
             path => Ok(path),
         }
+    }
+
+    /// Parses a path that a user wants to delete. Undelivered appends are the user's to deal with.
+    pub fn removable(text: &str) -> Result<Self, Error> {
+        let path = text.parse::<Self>()?;
+        if path.0.starts_with(UNDELIVERED_FOLDER) { Ok(path) } else { Self::writable(text) }
     }
 }
 

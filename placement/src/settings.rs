@@ -7,6 +7,7 @@ use crate::{Error, Result, extent::MAX_EXTENT_BYTES};
 
 const MIN_EXTENT_BYTES: u32 = 4 << 10;
 const DAY: Duration = Duration::from_secs(24 * 3600);
+const MAX_SPAN: Duration = Duration::from_secs(36_525 * DAY.as_secs());
 
 /// What the whole swarm must agree on. Settings are part of the ring, so they are agreed on,
 /// stored and spread as it is, and reach clients with it.
@@ -33,6 +34,29 @@ impl Default for Settings {
     }
 }
 
+/// Time decides when to try, never what is safe. These only keep healthy writers from failing.
+impl Settings {
+    /// How long an extent is unreferenced before it is deleted.
+    pub(crate) fn collection_grace(&self) -> Duration {
+        self.gc_after.max(Duration::from_secs(5))
+    }
+
+    /// How long an open write or a pin lasts without being renewed.
+    pub(crate) fn lease(&self) -> Duration {
+        self.gc_after.max(Duration::from_secs(15))
+    }
+
+    /// How long a receipt waits for retries of its call. A later retry is told "unknown".
+    pub(crate) fn retry_window(&self) -> Duration {
+        self.gc_after.clamp(Duration::from_secs(30), Duration::from_secs(600))
+    }
+
+    /// How long an epoch lasts before the floor may rise to it.
+    pub(crate) fn purge_grace(&self) -> Duration {
+        self.gc_after.max(self.retry_window())
+    }
+}
+
 impl Settings {
     fn durations(&mut self) -> [(&'static str, &mut Duration); 5] {
         [
@@ -56,8 +80,8 @@ impl Settings {
                 .ok_or_else(|| invalid("a size from 4KiB to 16MiB"))?;
         } else if let Some((_, span)) = self.durations().into_iter().find(|(name, _)| *name == key)
         {
-            *span =
-                humantime::parse_duration(value).map_err(|_| invalid("a duration, such as 10m"))?;
+            let typed = humantime::parse_duration(value).ok().filter(|span| *span <= MAX_SPAN);
+            *span = typed.ok_or_else(|| invalid("a duration of up to 100 years, such as 10m"))?;
         } else {
             let known: Vec<_> = self.pairs().into_iter().map(|(name, _)| name).collect();
             let known = known.join(", ");

@@ -2,17 +2,23 @@
 
 use std::{sync::Arc, time::Duration};
 
-use dunlin_gossip::{Address, Call, CallError, Liveness, NodeId, Rpc, first_success};
+use dunlin_gossip::{
+    Address, Call, CallError, Contact, Liveness, NodeId, Rpc, first_success, seam::KeyRange,
+};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::{
-    Epoch, Error, Member, Result, Ring, Store,
-    extent::Shelf,
-    ring::{RegisterArc, View},
+    Backlog, Epoch, Error, Member, Result, Ring, Store,
+    file::head::Synopsis,
+    path::UNDELIVERED_FOLDER,
+    ring::RegisterArc,
+    upkeep::{Board, Node},
 };
 
+/// More than this many undelivered appends are not counted.
+const MAX_UNDELIVERED: usize = 10_000;
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 const SEED_PATIENCE: Duration = Duration::from_millis(200);
 
@@ -24,7 +30,21 @@ struct Description {
     ring: Arc<Ring>,
     /// The members that this node's SWIM does not take to be up.
     doubted: Vec<(NodeId, Liveness)>,
+    id: NodeId,
+    /// Tells this process from another that was started on a copy of its folder.
+    process: u64,
     bytes: u64,
+    work: Work,
+}
+
+/// What a node holds, and what it has still to do.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Work {
+    pub extents: u64,
+    pub damaged: u64,
+    pub backlog: Backlog,
+    /// Deferred appends whose file was gone or sealed, as far as it has heard.
+    pub undelivered: u64,
 }
 
 impl Call for Describe {
@@ -39,6 +59,7 @@ pub enum NodeState {
     Suspect,
     Down,
     Joining,
+    Leaving,
 }
 
 #[derive(Debug, Clone)]
@@ -47,6 +68,7 @@ pub struct NodeStatus {
     pub state: NodeState,
     /// `None` if it did not answer.
     pub bytes: Option<u64>,
+    pub work: Work,
 }
 
 #[derive(Debug, Clone)]
@@ -56,17 +78,49 @@ pub struct Status {
     /// How many more nodes, whichever they are, may fail with every path still writable.
     /// `None` if some paths have lost their majority already.
     pub tolerates: Option<usize>,
+    /// Whether that would still be so with any one zone down.
+    pub tolerates_a_zone: bool,
+    pub awaits_fsck: bool,
     pub nodes: Vec<NodeStatus>,
 }
 
-pub(crate) fn serve(rpc: &Rpc, view: &View, shelf: Shelf) {
-    let service = (rpc.clone(), view.clone(), shelf);
-    rpc.router.on(&service, async |(rpc, view, shelf): (Rpc, View, Shelf), Describe| {
-        let roster = rpc.peers.roster();
-        let opinions = roster.iter().map(|node| (node.id, rpc.peers.liveness(node.id)));
+pub(crate) fn serve(node: &Node) {
+    node.files.rpc.router.on(node, async |node: Node, Describe| {
+        let peers = &node.files.rpc.peers;
+        let roster = peers.roster();
+        let opinions = roster.iter().map(|other| (other.id, peers.liveness(other.id)));
         let doubted = opinions.filter(|(_, liveness)| *liveness != Liveness::Up).collect();
-        Description { ring: view.ring(), doubted, bytes: shelf.bytes() }
+        let aside = node
+            .catalog
+            .scan(KeyRange::with_prefix(UNDELIVERED_FOLDER.as_bytes()), MAX_UNDELIVERED);
+        let aside = aside.await.unwrap_or_default();
+        let undelivered = aside
+            .iter()
+            .filter(|e| Synopsis::decode(&e.value).is_ok_and(|head| head.file.is_some()));
+        let (bytes, backlog) = (node.shelf.bytes(), *node.board.backlog.lock());
+        let stock = node.shelf.stock();
+        let (extents, damaged) = (stock.good.len() as u64, stock.damaged.len() as u64);
+        let work = Work { extents, damaged, backlog, undelivered: undelivered.count() as u64 };
+        let process = node.board.process(&node.files.rpc.env);
+        Description { ring: node.files.view.ring(), doubted, id: node.id, process, bytes, work }
     });
+}
+
+pub(crate) async fn answers(rpc: &Rpc, node: &Contact) -> bool {
+    rpc.call(node, &Describe, STATUS_TIMEOUT).await.is_ok()
+}
+
+/// Fails if another process answers as this node, where the ring says that it is.
+pub(crate) async fn refuse_twin(rpc: &Rpc, listed: &Contact, board: &Board) -> Result<()> {
+    match rpc.call_address(&listed.address, &Describe, STATUS_TIMEOUT).await {
+        Ok(other) if other.id == listed.id && other.process != board.process(&rpc.env) => {
+            Err(Error::Failed(format!(
+                "node {listed} is running, and this folder is a copy of its folder\n  \
+             a copy must never be started: delete it, and join with an empty folder"
+            )))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Fetches the ring from the first of `seeds` that answers, trying for `patience`.
@@ -116,6 +170,7 @@ impl Store {
             };
             match reply {
                 Ok(_) if ring.member(member.id()).is_none() => NodeState::Joining,
+                Ok(_) if !member.takes_extents() => NodeState::Leaving,
                 Ok(_) if doubts().next().is_none() => NodeState::Up,
                 Err(error) if !error.may_have_run() => NodeState::Down,
                 Err(_) if doubts().any(|(_, liveness)| *liveness == Liveness::Down) => {
@@ -128,12 +183,31 @@ impl Store {
             member: member.clone(),
             state: state(member, reply),
             bytes: reply.as_ref().ok().map(|description| description.bytes),
+            work: reply.as_ref().map(|description| description.work).unwrap_or_default(),
         };
         let nodes: Vec<_> = ring.everyone().zip(&replies).map(node).collect();
         let answers = |id| nodes.iter().any(|node| node.member.id() == id && node.bytes.is_some());
-        let tolerates =
+        let for_heads =
             RegisterArc::all().map(|arc| ring.homes(arc).spare(answers)).min().flatten();
-        Ok(Status { epoch: ring.epoch, settled: ring.next.is_none(), tolerates, nodes })
+        let fewest_copies = nodes.iter().filter_map(|node| node.work.backlog.fewest_copies).min();
+        let for_extents =
+            fewest_copies.map_or(usize::MAX, |copies| usize::from(copies.saturating_sub(1)));
+        let outlives = |lost: &Member| {
+            ring.has_every_majority(|id| {
+                answers(id) && ring.everyone().any(|m| m.id() == id && m.zone != lost.zone)
+            })
+        };
+        let mut zones: Vec<_> = ring.members.iter().collect();
+        zones.sort_by_key(|member| &member.zone);
+        zones.dedup_by_key(|member| &member.zone);
+        Ok(Status {
+            epoch: ring.epoch,
+            settled: ring.is_settled(),
+            tolerates: for_heads.map(|spare| spare.min(for_extents)),
+            tolerates_a_zone: fewest_copies.is_none() && zones.into_iter().all(outlives),
+            awaits_fsck: ring.awaits_fsck,
+            nodes,
+        })
     }
 
     async fn describe_everyone(&self) -> Result<(Arc<Ring>, Vec<Result<Description, CallError>>)> {

@@ -2,74 +2,21 @@
 
 use std::{sync::Arc, time::Duration};
 
-use dunlin_gossip::{
-    Address, Catalog, Contact, Membership, NodeId, Rpc, Supervisor, codec,
-    seam::{Disk, Index},
-};
-use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
+use dunlin_gossip::{Address, Catalog, Contact, Membership, NodeId, Rpc, Supervisor};
 
 use crate::{
-    Error, Files, Member, Result, Ring, Settings,
-    extent::Shelf,
-    log::{Log, Record, Space},
+    Error, Files, Member, Result, Ring, Settings, Storage,
+    extent::{self, Shelf},
+    log::Space,
     register::Registers,
-    ring::{View, steward::Steward},
+    ring::{Application, View, contacts, steward::Steward},
     status,
+    upkeep::{Board, Node},
 };
 
 /// A node may be started before those that it is told to join.
 const JOIN_SEED_PATIENCE: Duration = Duration::from_secs(30);
 const CLIENT_SEED_PATIENCE: Duration = Duration::from_secs(2);
-const IDENTITY_RECORD: &[u8] = b"identity";
-
-/// It is kept in the log, beside the node's promises. Whatever loses those loses the identity
-/// too, so a node can never come back under its old name with no memory.
-#[derive(Serialize, Deserialize)]
-struct Identity {
-    id: NodeId,
-    boots: u32,
-}
-
-/// A node's folder, opened and recovered.
-pub struct Storage {
-    disk: Arc<dyn Disk>,
-    log: Log,
-    catalog_index: Arc<dyn Index>,
-    identity: Identity,
-    ring: Option<Ring>,
-}
-
-impl Storage {
-    pub async fn open(
-        rpc: &Rpc,
-        supervisor: &Supervisor,
-        disk: Arc<dyn Disk>,
-        [log_index, catalog_index]: [Arc<dyn Index>; 2],
-    ) -> Result<Self> {
-        let log = Log::open(rpc.env.clone(), supervisor, disk.clone(), log_index).await?;
-        let identity = match log.get(Space::Node, IDENTITY_RECORD).await? {
-            Some(Identity { id, boots }) => Identity { id, boots: boots + 1 },
-            None => Identity { id: NodeId(rpc.env.random()), boots: 1 },
-        };
-        log.put(Record::new(Space::Node, IDENTITY_RECORD).body(codec::encode(&identity))).await?;
-        rpc.router.identify(identity.id);
-        Ok(Self { ring: View::stored(&log).await?, disk, log, catalog_index, identity })
-    }
-
-    pub fn belongs_nowhere() -> Error {
-        Error::Invalid(
-            "the folder holds no node\n  if its disk is not mounted, mount it; a new node needs \
-             --join, or --init to found a swarm"
-                .into(),
-        )
-    }
-
-    /// This node as its swarm last knew it.
-    pub fn member(&self) -> Option<&Member> {
-        self.ring.as_ref()?.everyone().find(|member| member.id() == self.identity.id)
-    }
-}
 
 /// How a node that is in no swarm yet enters one. A member ignores it.
 #[derive(Debug, Clone)]
@@ -93,18 +40,20 @@ pub struct NodeConfig {
 pub struct Store {
     pub(crate) rpc: Rpc,
     pub(crate) view: View,
-    registers: Registers,
     files: Files,
-    /// A client has none.
-    address: Option<Address>,
-    timeout: Duration,
+    /// Where a node is reached, and its board. A client has neither.
+    node: Option<(Address, Arc<Board>)>,
 }
 
 impl Store {
     fn new(rpc: Rpc, view: View, timeout: Duration) -> Self {
         let registers = Registers::new(rpc.clone(), view.clone());
-        let files = Files::new(rpc.clone(), view.clone(), registers.clone(), timeout);
-        Self { rpc, view, registers, files, address: None, timeout }
+        Self {
+            files: Files::new(rpc.clone(), view.clone(), registers, timeout),
+            rpc,
+            view,
+            node: None,
+        }
     }
 
     /// A peer that stores nothing.
@@ -121,50 +70,51 @@ impl Store {
         storage: Storage,
         config: NodeConfig,
     ) -> Result<Self> {
-        let contact = Contact { id: storage.identity.id, address: config.address };
-        let me = Member { contact, zone: config.zone, capacity_bytes: config.capacity_bytes };
-        if let Some(known) = storage.member().filter(|known| known.zone != me.zone) {
-            return Err(Error::Invalid(format!(
-                "this node joined in zone `{}`, and cannot change it",
-                known.zone
-            )));
-        }
-        let Storage { disk, log, catalog_index, identity, ring } = storage;
-        let ring = match (ring, config.entry) {
-            (Some(ring), _) => Arc::new(ring),
-            (None, Some(Entry::Found(settings))) => Arc::new(Ring::found(me.clone(), settings)),
-            (None, Some(Entry::Join(seeds))) => {
-                let ring =
-                    status::discover(&rpc, &seeds, JOIN_SEED_PATIENCE, config.timeout).await?;
-                ring.check_joiner(&me).map(|()| ring)?
-            }
-            (None, None) => return Err(Storage::belongs_nowhere()),
+        let contact = Contact { id: storage.identity.id, address: config.address.clone() };
+        let me = Member::new(contact, config.zone.clone(), config.capacity_bytes);
+        let (board, log, disk) =
+            (Arc::<Board>::default(), storage.log.clone(), storage.disk.clone());
+        let observer = {
+            let board = board.clone();
+            Arc::new(move |entry: &_| board.catalog_changed(entry))
         };
-
-        let mut store = Self::new(
-            rpc.clone(),
-            View::new(rpc.clone(), Some(log.clone()), ring).await?,
-            config.timeout,
+        let (shelf, catalog) = futures::join!(
+            Shelf::open(rpc.env.clone(), disk, log.clone(), board.clone(), me.capacity_bytes),
+            Catalog::start(&rpc, supervisor, storage.catalog_index.clone(), observer),
         );
-        store.address = Some(me.contact.address.clone());
-        let shelf = Shelf::open(rpc.env.clone(), disk, log.clone(), me.capacity_bytes).await?;
-        let catalog = Catalog::start(&rpc, supervisor, catalog_index).await?;
-        Membership::start(&rpc, supervisor, me.contact.clone(), identity.boots).await?;
-        store.view.serve();
-        store.registers.serve(log);
-        shelf.serve(&rpc);
-        store.files.serve(&catalog, supervisor).await?;
+        let (shelf, catalog) = (shelf?, catalog?);
+        let (view, replaces) = enter(&rpc, &storage, &me, &config, &shelf).await?;
 
-        let steward = Steward {
-            rpc: rpc.clone(),
-            view: store.view.clone(),
-            registers: store.registers.clone(),
-            me,
+        let store = Self {
+            node: Some((config.address, board.clone())),
+            ..Self::new(rpc.clone(), view, config.timeout)
         };
+        let (view, files) = (store.view.clone(), store.files.clone());
+        Membership::start(&rpc, supervisor, me.contact.clone(), storage.identity.boots).await?;
+        view.serve();
+        extent::serve(&rpc, &view, &shelf);
+        let home = files.registers.serve(log.clone(), board.clone());
+        files.serve(&catalog, &home, &board, supervisor).await?;
+        let born_at = storage.identity.born_at;
+        let node =
+            Node { id: me.id(), files, shelf, home, log, born_at, catalog, board: board.clone() };
+        node.start_chores(supervisor).await?;
+
+        let registers = store.files.registers.clone();
+        let steward = Steward { rpc, view, registers, me, board: board.clone() };
         steward.start(supervisor).await?;
-        status::serve(&rpc, &store.view, shelf);
-        steward.join().await?;
+        status::serve(&node);
+        steward.join(replaces).await?;
+        board.note_joined();
         Ok(store)
+    }
+
+    /// Waits until this node can no longer be the member that it is, and returns why.
+    pub async fn ended(&self) -> Error {
+        match &self.node {
+            Some((_, board)) if let Some(cause) = board.ended().await => cause,
+            _ => std::future::pending().await,
+        }
     }
 
     pub fn rpc(&self) -> &Rpc {
@@ -172,7 +122,7 @@ impl Store {
     }
 
     pub fn address(&self) -> Option<&Address> {
-        self.address.as_ref()
+        self.node.as_ref().map(|(address, _)| address)
     }
 
     pub fn files(&self) -> &Files {
@@ -183,33 +133,68 @@ impl Store {
     pub fn ring(&self) -> Arc<Ring> {
         self.view.ring()
     }
+}
 
-    /// Changes settings for the whole swarm, all or none, and returns them as they then are.
-    pub async fn set(&self, changes: &[(String, String)]) -> Result<Settings> {
-        let deadline = Instant::now() + self.timeout;
-        let mut attempt = 0;
-        loop {
-            let ring = self.ring();
-            let mut settings = ring.settings.clone();
-            changes.iter().try_for_each(|(key, value)| settings.set(key, value))?;
-            // A new epoch would make a join in progress hand everything over again.
-            let decided = match ring.next {
-                None => self.registers.decide(&ring, ring.with_settings(settings.clone())).await,
-                Some(_) => {
-                    Err(Error::Unavailable("a node is joining, and settings wait for that".into()))
-                }
-            };
-            match decided {
-                Ok(ring) if ring.settings == settings => return Ok(settings),
-                Ok(_) if Instant::now() < deadline => {}
-                Ok(_) => return Err(Error::Unavailable("the ring kept changing".into())),
-                Err(error) if Instant::now() >= deadline => return Err(error),
-                Err(_) => {
-                    self.rpc.env.back_off(attempt).await;
-                    self.view.ask_for_news().await;
-                }
-            }
-            attempt += 1;
+/// Finds the swarm that a node belongs to or is to join, and the member that it would replace.
+async fn enter(
+    rpc: &Rpc,
+    storage: &Storage,
+    me: &Member,
+    config: &NodeConfig,
+    shelf: &Shelf,
+) -> Result<(View, Option<NodeId>)> {
+    let view = async |ring| View::new(rpc.clone(), Some(storage.log.clone()), Arc::new(ring)).await;
+    if let Some((ring, known)) =
+        storage.ring.as_ref().and_then(|ring| Some((ring, ring.member(me.id())?)))
+    {
+        if known.zone != me.zone {
+            return Err(Error::Invalid(format!(
+                "this node joined in zone `{}`, and cannot change it",
+                known.zone
+            )));
+        } else if known.contact != me.contact {
+            status::refuse_twin(rpc, &known.contact, &shelf.board).await?;
+        }
+        return Ok((view(ring.clone()).await?, None));
+    }
+
+    let mut seeds = match &config.entry {
+        Some(Entry::Join(seeds)) => seeds.clone(),
+        _ => Vec::new(),
+    };
+    let known = storage.ring.iter().flat_map(|ring| contacts(&ring.members));
+    seeds.extend(known.map(|node| node.address).filter(|address| *address != me.contact.address));
+    let is_blank = storage.identity.succeeds.is_none()
+        && storage.ring.is_none()
+        && shelf.stock().good.is_empty();
+    match (&config.entry, &storage.ring) {
+        (_, Some(ring)) if ring.has_removed(me.id()) => return Err(Error::removed(me.id())),
+        _ if !seeds.is_empty() => {}
+        (Some(Entry::Found(settings)), _) if is_blank => {
+            return Ok((view(Ring::found(me.clone(), settings.clone())).await?, None));
+        }
+        _ if is_blank => return Err(Storage::belongs_nowhere()),
+        // A new swarm would take its extents for garbage.
+        _ => {
+            return Err(Error::Failed(
+                "the folder has data, and has lost track of its swarm: pass --join".into(),
+            ));
         }
     }
+    let ring = status::discover(rpc, &seeds, JOIN_SEED_PATIENCE, config.timeout).await?;
+
+    let at_my_address =
+        ring.members.iter().find(|m| m.contact.address == me.contact.address && m.id() != me.id());
+    let former =
+        storage.identity.succeeds.and_then(|former| at_my_address.map(Member::id).or(former));
+    let replaces = former.or(storage.replaces);
+    ring.check(&Application { member: me.clone(), replaces, replaced_is_up: false })?;
+    if storage.ring.is_none() && ring.member(me.id()).is_none() {
+        // Any registers here are another identity's.
+        storage.log.remove_all(Space::Accepted).await?;
+    }
+    // Through the stored ring, so that it sees whether it has been admitted anew since.
+    let view = view(storage.ring.clone().unwrap_or_else(|| Ring::clone(&ring))).await?;
+    view.adopt(ring).await?;
+    Ok((view, replaces))
 }

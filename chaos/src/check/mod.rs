@@ -25,6 +25,12 @@ pub enum Guarantee {
     G3,
     /// A read returns the right bytes or an error.
     G4,
+    /// Once the faults stop, every extent and head has its copies again.
+    G5,
+    /// A stale read is an earlier state of its file, and a deferred append joins it.
+    G6,
+    /// The space of what was deleted comes back, and nothing else is removed.
+    G7,
     /// Once the faults stop, the swarm works again.
     #[serde(rename = "progress")]
     Progress,
@@ -48,6 +54,8 @@ impl fmt::Display for Violation {
         write!(f, "{:?}: {}", self.guarantee, self.detail)
     }
 }
+
+impl std::error::Error for Violation {}
 
 /// Checks that each path's history could be that of one file in one process.
 pub fn check(events: &[Event]) -> Result<(), Violation> {
@@ -168,6 +176,18 @@ mod tests {
         let put = (Request::Put(Content::of(b"a"), Condition::IfAbsent), written(1, 0));
         assert_eq!(verdict(&[put.clone(), put.clone()]), Some(Guarantee::G2));
         assert_eq!(verdict(&[put, (Request::Look, Answer::NotFound)]), Some(Guarantee::G2));
+    }
+
+    #[test]
+    fn versions_may_leap_only_while_there_is_no_file() {
+        assert_eq!(
+            verdict(&[append("a", Answer::Unknown), read(7, "a"), append("b", written(8, 1))]),
+            None
+        );
+        assert_eq!(
+            verdict(&[append("a", written(7, 0)), append("b", written(9, 1))]),
+            Some(Guarantee::G3)
+        );
     }
 
     #[test]

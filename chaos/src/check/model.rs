@@ -26,6 +26,10 @@ pub struct Path {
     generation: Generation,
     version: Version,
     file: Option<File>,
+    /// A new file's numbers begin above the swarm's floor. Until a caller has been told them,
+    /// the model knows only how low they can be.
+    knows_generation: bool,
+    knows_version: bool,
     has_ended: bool,
 }
 
@@ -36,7 +40,48 @@ struct File {
     named_appends: BTreeMap<String, Answer>,
 }
 
+fn numbers(answer: &Answer) -> (Option<u64>, Option<u64>) {
+    match *answer {
+        Answer::Written { generation, version, .. } | Answer::Found { generation, version, .. } => {
+            (Some(generation.0), Some(version.0))
+        }
+        Answer::WrongVersion(Some(version)) => (None, Some(version.0)),
+        _ => (None, None),
+    }
+}
+
 impl Path {
+    fn raise(&mut self, generations: u64, versions: u64) {
+        self.generation.0 += generations;
+        self.version.0 += versions;
+        for answer in self.file.iter_mut().flat_map(|file| file.named_appends.values_mut()) {
+            if let Answer::Written { generation, version, .. } = answer {
+                generation.0 += generations;
+                version.0 += versions;
+            }
+        }
+    }
+
+    /// Takes the numbers that are not yet known from what a caller was `told`.
+    fn learn(&mut self, request: &Request, told: &Answer) {
+        let lowest = match (request, told) {
+            (Request::Put(content, _), Answer::Written { .. }) => {
+                self.clone().answer(&Request::Put(*content, Condition::Always))
+            }
+            (Request::Put(..), _) => self.clone().answer(&Request::Look),
+            _ => self.clone().answer(request),
+        };
+        let (told, lowest) = (numbers(told), numbers(&lowest));
+        let leap = |known: &mut bool, told: Option<u64>, lowest: Option<u64>| match told.zip(lowest)
+        {
+            Some((told, lowest)) if !std::mem::replace(known, true) => told.saturating_sub(lowest),
+            _ => 0,
+        };
+        let generations = leap(&mut self.knows_generation, told.0, lowest.0);
+        let versions = leap(&mut self.knows_version, told.1, lowest.1);
+        self.raise(generations, versions);
+    }
+
     fn answer(&mut self, request: &Request) -> Answer {
         let (generation, version) = (self.generation, self.version);
         let current = self.file.as_ref().map(|_| version);
@@ -80,7 +125,7 @@ impl Path {
             }
             (Request::Remove, Some(_)) => {
                 let answer = self.add(Content::default());
-                self.file = None;
+                (self.file, self.knows_generation, self.knows_version) = (None, false, false);
                 answer
             }
         }
@@ -119,14 +164,21 @@ impl porcupine_rs::Model for FileModel {
             }
             Step::Unanswered(_, Answer::Unknown, _) if before.has_ended => true,
             Step::Unanswered(request, evidence, taken) => {
+                if let Request::Put(_, Condition::IfVersion(met)) = request {
+                    path.learn(request, &Answer::WrongVersion(Some(*met)));
+                }
+                let version_before = path.version;
                 let is_in_place = match (path.answer(request), evidence) {
                     (Answer::Written { offset, .. }, Answer::LandedAt(found)) => offset == *found,
                     _ => true,
                 };
                 // One that changes nothing could go anywhere, so only the end need be tried.
-                is_in_place && path.version != before.version && !taken.contains(&path.version)
+                is_in_place
+                    && path.version != version_before
+                    && !(path.knows_version && taken.contains(&path.version))
             }
             Step::Call(request, told) => {
+                path.learn(request, told);
                 let mut right = path.answer(request);
                 if let (Answer::Found { content, .. }, Answer::Found { content: None, .. }) =
                     (&mut right, told)

@@ -22,6 +22,8 @@ pub struct DiskFaults {
     /// Writes that stop halfway and syncs that fail, as on a full disk.
     pub failed_writes: f64,
     pub garbled_reads: f64,
+    /// It reports no free space, though what is written still fits.
+    pub is_nearly_full: bool,
 }
 
 enum Change {
@@ -52,6 +54,8 @@ struct Inode {
     unsynced: VecDeque<Change>,
     /// How many changes have left `unsynced`.
     synced: usize,
+    /// Where the last write that was synced begins.
+    last_synced_at: usize,
 }
 
 #[derive(Default)]
@@ -146,6 +150,31 @@ impl SimDisk {
         found
     }
 
+    /// Flips a byte in some file. The last group of a log is spared: if the index is lost too,
+    /// nothing could tell that from a torn write.
+    pub fn rot_somewhere(&self) {
+        let state = &mut *self.state.lock();
+        let files: Vec<_> =
+            state.names.iter().map(|(name, inode)| (name.starts_with("log/"), *inode)).collect();
+        if files.is_empty() {
+            return;
+        }
+        let (is_log, inode) = self.dice.pick(&files);
+        let Inode { cached, durable, last_synced_at, .. } = &mut state.inodes[inode];
+        let limit =
+            cached.len().min(durable.len()).min(if is_log { *last_synced_at } else { usize::MAX });
+        if limit > 0 {
+            let place = self.dice.within(0..limit);
+            cached[place] ^= 0x04;
+            durable[place] ^= 0x04;
+        }
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        let state = self.state.lock();
+        state.names.values().map(|inode| state.inodes[*inode].cached.len()).sum()
+    }
+
     pub fn file_names(&self) -> Vec<String> {
         self.state.lock().names.keys().cloned().collect()
     }
@@ -234,6 +263,10 @@ impl Disk for Mount {
         .await
     }
 
+    async fn free_bytes(&self) -> io::Result<u64> {
+        self.after(0, |state| Ok(if state.faults.is_nearly_full { 0 } else { 1 << 40 })).await
+    }
+
     async fn remove(&self, name: &str) -> io::Result<()> {
         self.after(0, |state| {
             state.names.remove(name).map(drop).ok_or(io::ErrorKind::NotFound.into())
@@ -301,6 +334,9 @@ impl DiskFile for SimFile {
                 && !self.mount.disk.ignores_syncs
                 && let Some(change) = inode.unsynced.pop_front()
             {
+                if let Change::Write(offset, _) = change {
+                    inode.last_synced_at = offset;
+                }
                 change.apply(&mut inode.durable);
                 inode.synced += 1;
             }

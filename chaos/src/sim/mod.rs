@@ -5,12 +5,14 @@ mod disk;
 mod index;
 mod network;
 mod peer;
+mod rest;
 mod swarm;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-pub(crate) use self::{dice::Dice, disk::DiskFaults, network::Weather};
+pub(crate) use self::{dice::Dice, network::Weather};
 pub use self::{
+    disk::DiskFaults,
     network::Moment,
     peer::Peer,
     swarm::{Setup, Swarm},

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
 use dunlin_placement::{
-    Condition, Cut, Error, FilePath, Files, Listed, Payload, Result, Snapshot, Store, Summary,
-    Written,
+    Appended, Condition, Cut, Error, FilePath, Files, Listed, Payload, Result, Snapshot, Store,
+    Summary, Written,
 };
 use futures::TryStreamExt;
 
@@ -21,7 +21,7 @@ impl Peer {
     }
 
     pub async fn upload(&self, path: &FilePath, bytes: &[u8]) -> Result<Payload> {
-        let mut upload = self.files().upload(path, Cut::Anywhere);
+        let mut upload = self.files().upload(path, Cut::Anywhere).for_append();
         upload.write(bytes).await?;
         upload.finish().await
     }
@@ -36,12 +36,29 @@ impl Peer {
         self.files().append(&path, self.upload(&path, bytes).await?, None).await
     }
 
+    pub async fn remove(&self, path: &str) -> Result<Written> {
+        self.files().remove(&path.parse()?).await
+    }
+
+    pub async fn append_or_defer(&self, path: &str, bytes: &[u8]) -> Result<Appended> {
+        self.files()
+            .append_or_defer(&path.parse()?, bytes.to_vec().into(), None, Default::default())
+            .await
+    }
+
+    /// Reads without asking a majority.
+    pub async fn read_stale(&self, path: &str) -> Result<Vec<u8>> {
+        let snapshot = self.files().stale_snapshot(&path.parse()?).await?.ok_or(Error::NotFound)?;
+        self.read_range(&snapshot, snapshot.summary.start..u64::MAX).await
+    }
+
     pub async fn snapshot(&self, path: &str) -> Result<Snapshot> {
         self.files().snapshot(&path.parse()?).await?.ok_or(Error::NotFound)
     }
 
     pub async fn read(&self, path: &str) -> Result<Vec<u8>> {
-        self.read_range(&self.snapshot(path).await?, 0..u64::MAX).await
+        let snapshot = self.snapshot(path).await?;
+        self.read_range(&snapshot, snapshot.summary.start..u64::MAX).await
     }
 
     pub async fn read_range(

@@ -8,12 +8,12 @@ use dunlin_gossip::{
     Address, Env, NodeId, Router, Rpc, Supervisor,
     seam::{Clock, Index, Timestamp},
 };
-use dunlin_placement::{Entry, NodeConfig, Settings, Storage, Store};
+use dunlin_placement::{Entry, Error, NodeConfig, Settings, Storage, Store};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Dice, Moment, Peer,
+    Dice, DiskFaults, Moment, Peer,
     disk::SimDisk,
     index::SimIndex,
     network::{Endpoint, SimNetwork},
@@ -82,6 +82,8 @@ struct Machine {
     clock: Arc<SimClock>,
     process: Option<Process>,
     id: Option<NodeId>,
+    /// The member whose disk this machine has lost.
+    replaces: Option<NodeId>,
 }
 
 /// A simulated swarm. Its nodes are numbered from 0, and it dereferences to a client of them.
@@ -164,6 +166,7 @@ impl Swarm {
             clock: self.clock(),
             process: None,
             id: None,
+            replaces: None,
         };
         self.machines.borrow_mut().push(machine);
         self.start(self.size() - 1);
@@ -176,7 +179,9 @@ impl Swarm {
             self.kill(node);
         }
         let entry = match node {
-            0 => Entry::Found(self.setup.settings.clone()),
+            0 if self.client.get().is_none() || self.size() == 1 => {
+                Entry::Found(self.setup.settings.clone())
+            }
             _ => Entry::Join(self.seeds()),
         };
         let machine = &mut self.machines.borrow_mut()[node];
@@ -203,17 +208,22 @@ impl Swarm {
 
         let (rpc, supervised, started) =
             (process.rpc.clone(), process.supervisor.clone(), process.started.clone());
+        let replaces = machine.replaces;
         let boot = async move {
             let supervisor = Supervisor::start(rpc.env.clone()).await?;
             *supervised.lock() = Some(supervisor.clone());
-            let storage = Storage::open(&rpc, &supervisor, disk, indexes).await?;
+            let storage = Storage::open(&rpc, &supervisor, disk, indexes, replaces).await?;
             let store = Store::node(rpc, &supervisor, storage, config).await?;
             dunlin_dag::serve(&store, &supervisor, resources).await?;
             Ok(store)
         };
         process.rpc.env.spawn(async move {
             let outcome = boot.await;
-            *started.lock() = Some(outcome);
+            *started.lock() = Some(outcome.clone());
+            if let Ok(store) = outcome {
+                let ending = store.ended().await;
+                *started.lock() = Some(Err(ending));
+            }
         });
         machine.process = Some(process);
     }
@@ -242,34 +252,90 @@ impl Swarm {
             .map(|index| Arc::new(index.after_crash(&self.dice, loses_power)));
     }
 
+    /// Kills the node and gives it an empty disk. It is told which member it `replaces`, if any.
+    pub fn wipe(&self, node: usize, replaces: Option<NodeId>) {
+        self.kill(node);
+        let machine = &mut self.machines.borrow_mut()[node];
+        machine.disk = SimDisk::new(self.dice.clone(), self.setup.disks_ignore_syncs);
+        (machine.indexes, machine.replaces) = (Default::default(), replaces);
+    }
+
+    /// Kills the node and deletes its indexes.
+    pub fn lose_indexes(&self, node: usize) {
+        self.kill(node);
+        self.machines.borrow_mut()[node].indexes = Default::default();
+    }
+
+    pub fn set_disk_faults(&self, node: usize, faults: DiskFaults) {
+        self.disk(node).set_faults(faults);
+    }
+
+    /// # Panics
+    /// If the node is not up.
+    pub fn id(&self, node: usize) -> NodeId {
+        self.via(node).store.rpc().router.id().expect("a node that is up has an id")
+    }
+
+    /// The nodes that are up, and members.
+    pub fn members(&self) -> Vec<usize> {
+        (0..self.size()).filter(|node| self.peer(*node).is_some()).collect()
+    }
+
+    /// What all the disks hold.
+    pub fn used_bytes(&self) -> usize {
+        (0..self.size()).map(|node| self.disk(node).used_bytes()).sum()
+    }
+
+    /// How many heads the node has accepted, tombstones included.
+    pub(super) fn heads(&self, node: usize) -> usize {
+        let accepted = dunlin_gossip::seam::KeyRange::with_prefix(b"a/");
+        self.machines.borrow()[node].indexes[0]
+            .scan(&accepted, usize::MAX)
+            .map_or(0, |rows| rows.len())
+    }
+
     pub fn start_all(&self) {
         (0..self.size()).for_each(|node| self.start(node));
     }
 
-    /// Waits until every node that was started is a member, and knows the same settled ring.
+    /// Waits until every node that was started is a member or has been removed, and all know the
+    /// same settled ring. One that fails to start is started again, as an init system would.
     pub async fn settle(&self) -> anyhow::Result<()> {
-        for _ in 0..3000 {
-            let running: Vec<_> = (0..self.size())
-                .filter(|node| self.machines.borrow()[*node].process.is_some())
-                .collect();
-            if let Some((node, error)) =
-                running.iter().find_map(|node| Some((node, self.failure(*node)?)))
+        let mut last_failure = None;
+        for tick in 0..6000 {
+            let mut rings = Vec::new();
+            for node in
+                (0..self.size()).filter(|node| self.machines.borrow()[*node].process.is_some())
             {
-                return Err(error).context(format!("node {node} did not start"));
+                match self.failure(node) {
+                    Some(Error::Removed(_)) => self.kill(node),
+                    Some(error) if tick % 20 == 0 => {
+                        last_failure = Some(format!("; node {node} did not start: {error}"));
+                        self.start(node);
+                        rings.push(None);
+                    }
+                    _ => rings.push(
+                        self.peer(node)
+                            .map(|peer| peer.store.ring())
+                            .filter(|ring| ring.member(self.id(node)).is_some()),
+                    ),
+                }
             }
-            let rings: Option<Vec<_>> =
-                running.iter().map(|node| Some(self.peer(*node)?.store.ring())).collect();
-            if rings.is_some_and(|rings| {
-                rings.iter().all(|ring| ring.next.is_none() && *ring == rings[0])
+            if rings.iter().all(|ring| {
+                ring.as_ref().is_some_and(|ring| ring.is_settled()) && *ring == rings[0]
             }) {
                 return Ok(());
             }
             sleep(Duration::from_millis(50)).await;
         }
-        bail!("the swarm did not settle")
+        let rings: Vec<_> =
+            self.members().into_iter().map(|node| self.via(node).store.ring()).collect();
+        let newest = rings.iter().max_by_key(|ring| ring.epoch);
+        bail!("the swarm did not settle{}\n{newest:?}", last_failure.unwrap_or_default())
     }
 
-    fn failure(&self, node: usize) -> Option<dunlin_placement::Error> {
+    /// Why the node's start failed, or why it has ended.
+    pub fn failure(&self, node: usize) -> Option<Error> {
         self.machines.borrow()[node].process.as_ref()?.started.lock().clone()?.err()
     }
 

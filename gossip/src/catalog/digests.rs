@@ -66,6 +66,15 @@ impl Digests {
         moved.iter().for_each(|entry| self.toggle(entry));
     }
 
+    /// Ends the span that starts at `key`, if one does, since that key is gone.
+    pub fn join(&mut self, key: &Bytes) {
+        if let Some(ended) = (!key.is_empty()).then(|| self.by_start.remove(key)).flatten()
+            && let Some((_, before)) = self.by_start.range_mut(..key.clone()).next_back()
+        {
+            before.0 ^= ended.0;
+        }
+    }
+
     pub fn spans(&self, from: &Bytes, limit: usize) -> Vec<Span> {
         let spans = self.by_start.range(from.clone()..).take(limit);
         spans

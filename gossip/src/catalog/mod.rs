@@ -3,6 +3,10 @@
 //! The node that learns of a change pushes it to all others, coalesced over a short interval.
 //! Whatever a push misses is found later by comparing digests with a random peer, so a quiet
 //! swarm exchanges one digest a node every few seconds.
+//!
+//! An entry with an empty value is a tombstone. Those below the *floor* are dropped, so a node
+//! that slept through one can spread the entry that it buried. The layer above must notice that,
+//! and answer with a new tombstone.
 
 mod digests;
 mod mend;
@@ -20,7 +24,8 @@ use crate::{
     seam::{Index, KeyRange},
 };
 
-const PUSH_DELAY: Duration = Duration::from_millis(100);
+/// For each node that a push goes to, so that larger swarms coalesce more.
+const PUSH_DELAY: Duration = Duration::from_millis(4);
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// Entries in one message. With the longest keys it is still well under a frame.
 const BATCH_ENTRIES: usize = 1024;
@@ -46,6 +51,15 @@ pub struct CatalogEntry {
     pub value: Bytes,
 }
 
+impl CatalogEntry {
+    pub fn is_tombstone(&self) -> bool {
+        self.value.is_empty()
+    }
+}
+
+/// Is told of each entry that is news to this node, once it can be read. It must not block.
+pub type Observer = Arc<dyn Fn(&CatalogEntry) + Send + Sync>;
+
 #[derive(Serialize, Deserialize)]
 struct Push(Vec<CatalogEntry>);
 
@@ -66,9 +80,10 @@ impl Catalog {
         rpc: &Rpc,
         supervisor: &Supervisor,
         index: Arc<dyn Index>,
+        observer: Observer,
     ) -> Result<Self, SpawnErr> {
         let table = Arc::new(Table::new(index));
-        let writer = Writer { rpc: rpc.clone(), table: table.clone() };
+        let writer = Writer { rpc: rpc.clone(), table: table.clone(), observer };
         let catalog =
             Self { rpc: rpc.clone(), table, writer: supervisor.keep("catalog", writer).await? };
         rpc.router.on(&catalog, async |catalog: Self, Push(entries)| {
@@ -93,6 +108,24 @@ impl Catalog {
         self.rpc.env.offload(move || table.scan(&range, limit)).await
     }
 
+    /// Drops the tombstones below `floor`, and takes no more of them.
+    pub async fn raise_floor(&self, floor: Revision) -> io::Result<()> {
+        *self.table.floor.lock() = floor;
+        let mut rest = KeyRange::default();
+        loop {
+            let mut entries = self.scan(rest.clone(), BATCH_ENTRIES).await?;
+            let Some(last) = entries.last() else { return Ok(()) };
+            rest.start = KeyRange::successor(&last.key);
+            entries.retain(|entry| self.table.has_expired(entry));
+            self.merge(entries).await?;
+        }
+    }
+
+    pub async fn tidy(&self) -> io::Result<()> {
+        let table = self.table.clone();
+        self.rpc.env.offload(move || table.tidy()).await
+    }
+
     /// The entries for those of `keys` that have one.
     pub async fn get(&self, keys: Vec<Bytes>) -> io::Result<Vec<CatalogEntry>> {
         let table = self.table.clone();
@@ -112,6 +145,7 @@ enum Request {
 struct Writer {
     rpc: Rpc,
     table: Arc<Table>,
+    observer: Observer,
 }
 
 /// The newest entry for each key that was announced since the last push.
@@ -120,7 +154,8 @@ type Outbox = BTreeMap<Bytes, CatalogEntry>;
 impl Writer {
     async fn merge(&self, entries: Vec<CatalogEntry>) -> io::Result<()> {
         let table = self.table.clone();
-        self.rpc.env.offload(move || table.merge(entries)).await
+        self.rpc.env.offload(move || table.merge(entries)).await?.iter().for_each(&*self.observer);
+        Ok(())
     }
 
     async fn push(&self, outbox: &mut Outbox) -> io::Result<()> {
@@ -155,7 +190,8 @@ impl Actor for Writer {
             Request::Announce(entry, done) => {
                 done.send(()).ok();
                 if outbox.is_empty() {
-                    myself.send_after(PUSH_DELAY, || Request::Push);
+                    let nodes = self.rpc.peers.roster().len().min(100) as u32 + 1;
+                    myself.send_after(PUSH_DELAY * nodes, || Request::Push);
                 }
                 if outbox.get(&entry.key).is_none_or(|waiting| *waiting < entry) {
                     outbox.insert(entry.key.clone(), entry);

@@ -5,7 +5,7 @@ use std::{io, sync::Arc};
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::{CatalogEntry, digests::Digests};
+use super::{CatalogEntry, Revision, digests::Digests};
 use crate::{
     codec,
     seam::{Index, KeyRange, for_each_row},
@@ -14,6 +14,8 @@ use crate::{
 pub struct Table {
     index: Arc<dyn Index>,
     pub digests: Mutex<Digests>,
+    /// Tombstones below it are not kept.
+    pub floor: Mutex<Revision>,
 }
 
 fn entry(key: Bytes, row: &[u8]) -> io::Result<CatalogEntry> {
@@ -23,7 +25,7 @@ fn entry(key: Bytes, row: &[u8]) -> io::Result<CatalogEntry> {
 
 impl Table {
     pub fn new(index: Arc<dyn Index>) -> Self {
-        Self { index, digests: Mutex::default() }
+        Self { index, digests: Mutex::default(), floor: Mutex::default() }
     }
 
     /// Counts the digests afresh. Rows that cannot be read are dropped: peers have them.
@@ -56,24 +58,50 @@ impl Table {
         self.index.scan(range, limit)?.into_iter().map(|(key, row)| entry(key, &row)).collect()
     }
 
-    /// Keeps the greater entry for each key. Only one thread may merge at a time.
-    pub fn merge(&self, entries: Vec<CatalogEntry>) -> io::Result<()> {
+    /// Keeps the greater entry for each key, and returns those that were news.
+    /// Only one thread may merge at a time.
+    pub fn merge(&self, entries: Vec<CatalogEntry>) -> io::Result<Vec<CatalogEntry>> {
+        let mut news = Vec::new();
         for new in entries {
-            let old = self.get(&new.key)?;
-            if old.as_ref().is_some_and(|old| *old >= new) {
-                continue;
+            match (self.get(&new.key)?, self.has_expired(&new)) {
+                (Some(old), true) if old <= new => self.remove(&old)?,
+                (old, false) if old.as_ref().is_none_or(|old| *old < new) => {
+                    self.replace(old, &new)?;
+                }
+                _ => continue,
             }
-            let due_split = self.digests.lock().due_split(&new.key);
-            if let Some(range) = due_split {
-                let moved = self.scan(&range, usize::MAX)?;
-                self.digests.lock().split(new.key.clone(), &moved);
-            }
-            let row = codec::encode(&(new.revision, &new.value));
-            self.index.apply(vec![(new.key.clone(), Some(row))])?;
-            let mut digests = self.digests.lock();
-            old.iter().chain([&new]).for_each(|entry| digests.toggle(entry));
+            news.push(new);
         }
+        Ok(news)
+    }
+
+    pub fn has_expired(&self, entry: &CatalogEntry) -> bool {
+        entry.is_tombstone() && entry.revision < *self.floor.lock()
+    }
+
+    fn replace(&self, old: Option<CatalogEntry>, new: &CatalogEntry) -> io::Result<()> {
+        let due_split = self.digests.lock().due_split(&new.key);
+        if let Some(range) = due_split {
+            let moved = self.scan(&range, usize::MAX)?;
+            self.digests.lock().split(new.key.clone(), &moved);
+        }
+        let row = codec::encode(&(new.revision, &new.value));
+        self.index.apply(vec![(new.key.clone(), Some(row))])?;
+        let mut digests = self.digests.lock();
+        old.iter().chain([new]).for_each(|entry| digests.toggle(entry));
         Ok(())
+    }
+
+    fn remove(&self, old: &CatalogEntry) -> io::Result<()> {
+        self.index.apply(vec![(old.key.clone(), None)])?;
+        let mut digests = self.digests.lock();
+        digests.toggle(old);
+        digests.join(&old.key);
+        Ok(())
+    }
+
+    pub fn tidy(&self) -> io::Result<()> {
+        self.index.tidy()
     }
 }
 
@@ -84,7 +112,7 @@ mod tests {
     use proptest::{collection::vec, prelude::*};
 
     use super::*;
-    use crate::{Revision, seam::MemoryIndex};
+    use crate::seam::MemoryIndex;
 
     fn entries() -> impl Strategy<Value = Vec<CatalogEntry>> {
         let entry =
@@ -98,7 +126,7 @@ mod tests {
 
     fn table(batches: &[&[CatalogEntry]]) -> Table {
         let table = Table::new(Arc::new(MemoryIndex::default()));
-        batches.iter().for_each(|batch| table.merge(batch.to_vec()).unwrap());
+        batches.iter().for_each(|batch| drop(table.merge(batch.to_vec()).unwrap()));
         table
     }
 
@@ -129,6 +157,18 @@ mod tests {
             let kept = std::mem::take(&mut *table.digests.lock());
             table.load().unwrap();
             prop_assert_eq!(&kept, &*table.digests.lock());
+        }
+
+        #[test]
+        fn tombstones_below_the_floor_leave_no_trace(a in entries(), doomed in entries()) {
+            let purged = table(&[&a, &doomed]);
+            *purged.floor.lock() = Revision(10);
+            let bury = |e: &CatalogEntry| CatalogEntry { key: e.key.clone(), revision: Revision(9), value: Bytes::new() };
+            purged.merge(doomed.iter().map(bury).collect()).unwrap();
+            let kept: Vec<_> = a.into_iter().filter(|e| doomed.iter().all(|d| d.key != e.key)).collect();
+            let fresh = table(&[&kept]);
+            prop_assert_eq!(rows(&purged), rows(&fresh));
+            prop_assert_eq!(&*purged.digests.lock(), &*fresh.digests.lock());
         }
 
         #[test]

@@ -2,7 +2,7 @@ use std::{
     fs::{self, File},
     io,
     os::unix::fs::FileExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
@@ -25,6 +25,7 @@ pub trait Disk: Send + Sync {
     async fn open(&self, name: &str) -> io::Result<Arc<dyn DiskFile>>;
     async fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     async fn remove(&self, name: &str) -> io::Result<()>;
+    async fn free_bytes(&self) -> io::Result<u64>;
 }
 
 #[async_trait]
@@ -97,6 +98,16 @@ impl Disk for FolderDisk {
         let path = self.root.join(name);
         self.env.offload(move || fs::remove_file(path)).await
     }
+
+    async fn free_bytes(&self) -> io::Result<u64> {
+        let root = self.root.clone();
+        self.env.offload(move || free_bytes(&root)).await
+    }
+}
+
+pub(super) fn free_bytes(path: &Path) -> io::Result<u64> {
+    let system = rustix::fs::statvfs(path)?;
+    Ok(system.f_bavail.saturating_mul(system.f_frsize))
 }
 
 struct OpenFile {

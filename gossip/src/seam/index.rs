@@ -1,4 +1,4 @@
-use std::{collections::BTreeMap, io, ops::Bound, path::Path, time::Duration};
+use std::{collections::BTreeMap, io, ops::Bound};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -47,7 +47,12 @@ pub trait Index: Send + Sync {
     fn scan(&self, range: &KeyRange, limit: usize) -> io::Result<Vec<(Bytes, Bytes)>>;
     /// Readers see all of `changes` or none.
     fn apply(&self, changes: Vec<IndexChange>) -> io::Result<()>;
+    /// Empties it, and makes it work again if it had failed.
     fn clear(&self) -> io::Result<()>;
+    /// Gives back the space of rows that are gone, if that is worth it.
+    fn tidy(&self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Visits every row in order, holding a page of them at a time.
@@ -58,72 +63,6 @@ pub fn for_each_row(index: &dyn Index, mut visit: impl FnMut(&Bytes, &Bytes)) ->
         let Some((last, _)) = rows.last() else { return Ok(()) };
         rest.start = KeyRange::successor(last);
         rows.iter().for_each(|(key, value)| visit(key, value));
-    }
-}
-
-pub struct SledIndex {
-    tree: sled::Tree,
-    /// Dropping the last handle to the database would stop its background flusher.
-    _database: sled::Db,
-}
-
-impl SledIndex {
-    /// Opens a table for each of `names`, starting afresh if sled cannot read its folder.
-    /// The caller must hold the node's folder exclusively.
-    pub fn open<const N: usize>(folder: &Path, names: [&str; N]) -> io::Result<[Self; N]> {
-        let tables = Self::open_tables(folder, &names).or_else(|error| {
-            tracing::warn!(%error, "the index cannot be read, and will be rebuilt");
-            std::fs::remove_dir_all(folder)?;
-            Self::open_tables(folder, &names)
-        })?;
-        tables.try_into().map_err(|_| io::Error::other("a table is missing"))
-    }
-
-    fn open_tables(folder: &Path, names: &[&str]) -> io::Result<Vec<Self>> {
-        const CACHE_BYTES: u64 = 16 << 20;
-        let open = || sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).open();
-        // A database that this process has just dropped keeps its lock until its threads end.
-        let mut opened = open();
-        for _ in 0..100 {
-            match &opened {
-                Err(sled::Error::Io(error)) if error.to_string().contains("acquire lock") => {
-                    std::thread::sleep(Duration::from_millis(20));
-                    opened = open();
-                }
-                _ => break,
-            }
-        }
-        let database = opened?;
-        let table =
-            |name| Ok(Self { tree: database.open_tree(name)?, _database: database.clone() });
-        names.iter().map(table).collect()
-    }
-}
-
-impl Index for SledIndex {
-    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        Ok(self.tree.get(key)?.map(Bytes::from_owner))
-    }
-
-    fn scan(&self, range: &KeyRange, limit: usize) -> io::Result<Vec<(Bytes, Bytes)>> {
-        let rows = self.tree.range::<&[u8], _>(range.bounds()).take(limit);
-        rows.map(|row| Ok(row.map(|(k, v)| (Bytes::from_owner(k), Bytes::from_owner(v)))?))
-            .collect()
-    }
-
-    fn apply(&self, changes: Vec<IndexChange>) -> io::Result<()> {
-        let mut batch = sled::Batch::default();
-        for (key, value) in changes {
-            match value {
-                Some(value) => batch.insert(&*key, &*value),
-                None => batch.remove(&*key),
-            }
-        }
-        Ok(self.tree.apply_batch(batch)?)
-    }
-
-    fn clear(&self) -> io::Result<()> {
-        Ok(self.tree.clear()?)
     }
 }
 

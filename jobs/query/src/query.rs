@@ -6,7 +6,7 @@ use arrow::{array::RecordBatch, datatypes::SchemaRef};
 use datafusion::{error::DataFusionError, sql::sqlparser::tokenizer::Location};
 use dunlin_dag::{Failure, Graph, Job, JobId, Output, Report, Stage, StageId, Vertex};
 use dunlin_gossip::codec;
-use dunlin_placement::{FilePath, Placed, Snapshot, Store};
+use dunlin_placement::{FilePath, Lease, Placed, Snapshot, Store};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 
 use crate::{
@@ -66,6 +66,8 @@ struct Plan {
     paths: Vec<FilePath>,
     /// A path that is named twice is read as of one moment.
     snapshots: BTreeMap<FilePath, (Snapshot, Arc<[Placed]>)>,
+    /// Keep the collector away from its inputs and its outputs while it runs.
+    leases: Vec<Lease>,
 }
 
 impl Plan {
@@ -78,6 +80,7 @@ impl Plan {
             rowsets: Vec::new(),
             paths: Vec::new(),
             snapshots: BTreeMap::new(),
+            leases: Vec::new(),
         };
         for (position, step) in steps.iter().enumerate() {
             let stages_before = plan.graph.stages.len();
@@ -89,6 +92,11 @@ impl Plan {
                 plan.graph.results.push(rowset.stage);
                 plan.rowsets.push(rowset);
             }
+        }
+        if !plan.snapshots.is_empty() {
+            plan.leases.push(
+                plan.store.files().pin(plan.snapshots.values().map(|(snapshot, _)| snapshot)),
+            );
         }
         Ok(plan)
     }
@@ -109,7 +117,10 @@ impl Plan {
         let (stage, schema) = planned.map_err(|error| mistake(text, step.at, &error))?;
 
         for (path, format) in step.outputs.iter().cloned() {
+            let intent = self.store.files().intend(&path).await?;
+            self.leases.push(self.store.files().hold_open(&path, intent));
             let code = Code::Output {
+                intent,
                 rows: stage,
                 schema: ipc::encode_schema(&schema)?,
                 path: path.clone(),
@@ -121,7 +132,7 @@ impl Plan {
                 code: codec::encode(&code),
                 inputs: vec![stage],
                 vertices: vec![Vertex::default()],
-                output: Some(Output { intent: self.store.files().intend(&path).await?, path }),
+                output: Some(Output { intent, path }),
             });
         }
         Ok(Rowset {
@@ -145,7 +156,7 @@ impl Plan {
             files.snapshot(path).await?.ok_or_else(|| refuse(format!("no such file: {path}")))?;
         let (pieces, front) = futures::try_join!(
             files.locate(&snapshot),
-            files.read(&snapshot, 0..4).try_collect::<Vec<_>>()
+            files.read(&snapshot, snapshot.summary.start..4).try_collect::<Vec<_>>()
         )?;
         if let Some((_, kind)) =
             NOT_TEXT.iter().find(|(magic, _)| front.concat().starts_with(magic))

@@ -20,7 +20,7 @@ use datafusion::{
 use datafusion_proto::bytes::physical_plan_from_bytes_with_extension_codec;
 use dunlin_dag::{Context, Failure, Product, Program, StageId};
 use dunlin_gossip::codec;
-use dunlin_placement::{FilePath, Payload};
+use dunlin_placement::{FilePath, Intent, Payload, Upload};
 use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
@@ -54,6 +54,7 @@ pub enum Code {
         rows: StageId,
         schema: Bytes,
         path: FilePath,
+        intent: Intent,
         format: Format,
     },
 }
@@ -127,8 +128,9 @@ impl SqlProgram {
     ) -> Result<Option<Payload>, Error> {
         let unreadable = |error| Error::Failed(format!("a stage cannot be read: {error}"));
         match codec::decode(context.code()).map_err(unreadable)? {
-            Code::Output { rows, schema, path, format } => {
-                write_output(&context, rows, ipc::decode_schema(&schema)?, &path, format)
+            Code::Output { rows, schema, path, intent, format } => {
+                let upload = context.files().upload(&path, format.cut()).for_intent(intent);
+                write_output(&context, rows, ipc::decode_schema(&schema)?, upload, format)
                     .await
                     .map(Some)
             }
@@ -205,10 +207,9 @@ async fn write_output(
     context: &Arc<Context>,
     rows: StageId,
     schema: SchemaRef,
-    path: &FilePath,
+    mut upload: Upload,
     format: Format,
 ) -> Result<Payload, Error> {
-    let mut upload = context.files().upload(path, format.cut());
     let mut encoder = Encoder::new(format, schema)?;
     let mut batches = ipc::batches(context.receive(rows, 0, 0)).boxed();
     while let Some(batch) = batches.try_next().await? {

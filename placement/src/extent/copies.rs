@@ -3,15 +3,12 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use dunlin_gossip::{Contact, Rpc};
+use dunlin_gossip::{Contact, NodeId, Rpc};
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, timeout};
 
-use super::{ExtentId, Extents, Owner, SMALL_EXTENT_BYTES, format, shelf::Keep};
-use crate::{
-    Error, Member, Result,
-    ring::{COPIES, HOMES, is_well_spread},
-};
+use super::{Copies, ExtentId, Extents, Owner, SMALL_EXTENT_BYTES, format, service::Keep};
+use crate::{Error, Member, Result, ring::is_well_spread};
 
 /// How long a copy that is not strictly needed is awaited from nodes that seem to be down.
 const GRACE_WHEN_DOUBTED: Duration = Duration::from_millis(30);
@@ -21,53 +18,72 @@ fn patience(bytes: usize) -> Duration {
     Duration::from_millis(500 + 250 * (bytes >> 20) as u64)
 }
 
-/// The fewest copies that a write may be acknowledged with, in a swarm of that size.
-fn fewest_copies(members: usize) -> usize {
-    if members >= HOMES { COPIES } else { members.min(2) }
-}
-
 impl Extents {
     /// Stores `data` under a new id, trying until `deadline`. Returns the id and its copies.
     pub async fn store(
         &self,
         owner: Owner,
         data: Bytes,
+        copies: Copies,
+        deadline: Instant,
+    ) -> Result<(ExtentId, u8)> {
+        self.place(owner, data, copies, false, deadline).await
+    }
+
+    /// Stores part of a head, in one pass. A node that is full takes it too, or else nothing
+    /// could be removed from a full swarm.
+    pub async fn store_page(&self, owner: Owner, data: Bytes) -> Result<ExtentId> {
+        Ok(self.place(owner, data, Copies::default(), true, Instant::now()).await?.0)
+    }
+
+    async fn place(
+        &self,
+        owner: Owner,
+        data: Bytes,
+        copies: Copies,
+        is_page: bool,
         deadline: Instant,
     ) -> Result<(ExtentId, u8)> {
         let env = &self.rpc.env;
-        let id = ExtentId(env.random());
+        let id = ExtentId::new(env.random(), copies);
         let stored = match data.len() {
             ..=SMALL_EXTENT_BYTES => format::encode(id, owner, &data),
             _ => env.offload(move || format::encode(id, owner, &data)).await,
         };
-        let ring = self.view.ring();
-        let mut placing = Placing {
-            rpc: &self.rpc,
-            id,
-            stored,
-            ranking: ring.holders(id.arc()),
-            holders: Vec::new(),
-        };
+        let mut holders: Vec<NodeId> = Vec::new();
         for attempt in 0.. {
+            let ring = self.view.ring();
+            let mut ranking = ring.holders(id.group().arc());
+            ranking.retain(|node| node.takes_extents());
+            let mut placing = Placing {
+                rpc: &self.rpc,
+                keep: Keep { id, stored_bytes: stored.len(), is_page },
+                copies,
+                stored: stored.clone(),
+                holders: ranking.iter().copied().filter(|n| holders.contains(&n.id())).collect(),
+                ranking,
+            };
             let missing = placing.go_down_the_ranking().await;
-            let (copies, needed) = (placing.holders.len(), fewest_copies(ring.members.len()));
-            if copies >= needed {
+            holders = placing.holders.iter().map(|node| node.id()).collect();
+            let (stored, needed) = (holders.len(), copies.fewest(placing.ranking.len()).max(1));
+            if stored >= needed {
                 break;
             } else if Instant::now() >= deadline {
                 let headline = format!(
-                    "only {copies} of the {needed} copies that a write needs could be stored"
+                    "only {stored} of the {needed} copies that a write needs could be stored"
                 );
                 return Err(Error::too_few(headline, &missing));
             }
-            env.back_off(attempt).await;
+            futures::join!(env.back_off(attempt), self.view.ask_for_news());
         }
-        Ok((id, placing.holders.len() as u8))
+        Ok((id, holders.len() as u8))
     }
 }
 
 struct Placing<'a> {
     rpc: &'a Rpc,
-    id: ExtentId,
+    keep: Keep,
+    copies: Copies,
     stored: Bytes,
     ranking: Vec<&'a Member>,
     holders: Vec<&'a Member>,
@@ -86,13 +102,17 @@ impl<'a> Placing<'a> {
         let mut missing = Vec::new();
         let began = Instant::now();
 
-        while !is_well_spread(self.holders.iter().copied(), self.ranking.iter().copied()) {
+        while !is_well_spread(
+            self.copies,
+            self.holders.iter().copied(),
+            self.ranking.iter().copied(),
+        ) {
             while let Some(next) = self.next_to_try(&untried, &expected) {
                 let node = untried.remove(next);
                 expected.push(node);
                 sending.push(self.send_to(node).map(move |outcome| (node, outcome)));
             }
-            let may_settle = self.holders.len() >= fewest_copies(self.ranking.len())
+            let may_settle = self.holders.len() >= self.copies.fewest(self.ranking.len())
                 && expected.iter().all(|node| doubts(node));
             let wait = if may_settle { GRACE_WHEN_DOUBTED } else { patience(self.stored.len()) };
             match timeout(wait, sending.next()).await {
@@ -117,17 +137,17 @@ impl<'a> Placing<'a> {
     fn next_to_try(&self, untried: &[&Member], expected: &[&Member]) -> Option<usize> {
         let counted: Vec<&Member> = self.holders.iter().chain(expected).copied().collect();
         if untried.is_empty()
-            || is_well_spread(counted.iter().copied(), self.ranking.iter().copied())
+            || is_well_spread(self.copies, counted.iter().copied(), self.ranking.iter().copied())
         {
             return None;
         }
         let adds_a_zone = |node: &&Member| counted.iter().all(|other| other.zone != node.zone);
         let in_one_zone = counted.iter().all(|node| node.zone == counted[0].zone);
         let elsewhere = untried.iter().position(adds_a_zone).filter(|_| in_one_zone);
-        if counted.len() >= COPIES {
+        if counted.len() >= self.copies.count() {
             return elsewhere;
         }
-        let is_last = counted.len() + 1 == COPIES;
+        let is_last = counted.len() + 1 == self.copies.count();
         Some(
             elsewhere
                 .filter(|next| is_last && !self.rpc.peers.doubts(untried[*next].id()))
@@ -137,7 +157,7 @@ impl<'a> Placing<'a> {
 
     fn send_to(&self, node: &Member) -> impl Future<Output = Result<(), String>> + use<> {
         let (rpc, node, stored) = (self.rpc.clone(), node.contact.clone(), self.stored.clone());
-        let keep = Keep { id: self.id, stored_bytes: stored.len() };
+        let keep = self.keep;
         let task = self.rpc.env.spawn(async move {
             let reply = rpc.transfer(&node, &keep, stored, 10 * patience(keep.stored_bytes)).await;
             reply.map_err(|error| error.to_string())?.0.map_err(|error| error.to_string())

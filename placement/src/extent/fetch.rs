@@ -5,19 +5,16 @@ use std::{collections::BTreeMap, ops::Range, time::Duration};
 use bytes::Bytes;
 use dunlin_gossip::{Contact, NodeId, first_success};
 use futures::future::join_all;
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{
-    ExtentId, Extents, format,
-    shelf::{Holds, Read, ShelfError},
-};
-use crate::{
-    Error, Result, Ring,
-    ring::{COPIES, contacts},
-};
+use super::{ExtentId, Extents, Holding, Holds, ShelfError, format, service::Read};
+use crate::{Epoch, Error, Result, Ring, ring::contacts};
 
 const LOCATE_TIMEOUT: Duration = Duration::from_secs(2);
 const LOCATED_AT_ONCE: usize = 1024;
+const VERIFY_TIMEOUT: Duration = Duration::from_secs(60);
+const VERIFIED_AT_ONCE: usize = 32;
 /// Inflating less than this takes less time than handing it to another thread.
 const INLINE_BYTES: usize = 16 << 10;
 
@@ -28,6 +25,21 @@ pub enum Source {
     Network,
 }
 
+/// How hard a node looks before it says that it holds an extent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Depth {
+    Listed,
+    /// It reads its copy, and checks every byte.
+    Verified,
+}
+
+/// The nodes that answer and have an extent.
+#[derive(Debug, Clone, Default)]
+pub struct Whereabouts {
+    pub holders: Vec<NodeId>,
+    pub damaged: Vec<NodeId>,
+}
+
 enum Miss {
     /// It may have a good copy.
     Silent(Contact, String),
@@ -36,7 +48,7 @@ enum Miss {
 
 /// Joiners come last: a writer may already know that they have settled.
 fn search_order(ring: &Ring, id: ExtentId) -> Vec<Contact> {
-    contacts(ring.holders(id.arc()).into_iter().chain(ring.joiners()))
+    contacts(ring.holders(id.group().arc()).into_iter().chain(ring.joiners()))
 }
 
 impl Extents {
@@ -65,16 +77,17 @@ impl Extents {
                     Miss::Answered(node, cause) => damaged += &format!("\n  {node}: {cause}"),
                 }
             }
-            if silent.is_empty() {
+            // Once more in any case: it may have moved behind the search, or to a new member.
+            if attempt > 0 && silent.is_empty() {
                 return Err(Error::Damaged(format!(
                     "no node has a good copy of extent {id}{damaged}"
                 )));
-            } else if Instant::now() >= deadline {
+            } else if attempt > 0 && Instant::now() >= deadline {
                 let headline =
                     format!("no node that answers has a good copy of extent {id}{damaged}");
                 return Err(Error::too_few(headline, &silent));
             }
-            self.rpc.env.back_off(attempt).await;
+            futures::join!(self.rpc.env.back_off(attempt), self.view.ask_for_news());
             attempt += 1;
         }
     }
@@ -97,45 +110,73 @@ impl Extents {
             Ok(data) => Ok((data, Source::Network)),
             Err(damage) => {
                 tracing::warn!(%node, extent = %read.id, %damage, "reading another copy");
+                // Its holder mends whatever it finds to be damaged.
+                self.rpc.notify(
+                    node.clone(),
+                    Holds(vec![read.id], Depth::Verified),
+                    VERIFY_TIMEOUT,
+                );
                 Err(Miss::Answered(node, damage.into()))
             }
         }
     }
 
-    /// The nodes that answer and hold each extent. The first ranks are asked first, and the rest
-    /// only about extents that those do not all hold.
+    /// The first ranks are asked first, and the rest only about extents that those do not all hold.
     pub async fn locate(
         &self,
         ids: impl IntoIterator<Item = ExtentId>,
-    ) -> BTreeMap<ExtentId, Vec<NodeId>> {
+        depth: Depth,
+    ) -> BTreeMap<ExtentId, Whereabouts> {
         let ring = self.view.ring();
-        let mut holders: BTreeMap<_, Vec<NodeId>> =
-            ids.into_iter().map(|id| (id, Vec::new())).collect();
-        for ranks in [0..COPIES, COPIES..usize::MAX] {
+        let mut found: BTreeMap<_, _> =
+            ids.into_iter().map(|id| (id, Whereabouts::default())).collect();
+        for is_first_round in [true, false] {
             let mut questions = BTreeMap::<Contact, Vec<ExtentId>>::new();
-            for (id, _) in holders.iter().filter(|(_, found)| found.len() < COPIES) {
-                for node in search_order(&ring, *id).into_iter().take(ranks.end).skip(ranks.start) {
-                    questions.entry(node).or_default().push(*id);
+            for (id, so_far) in &found {
+                let (mut first, copies) = (search_order(&ring, *id), id.group().copies().count());
+                let rest = first.split_off(copies.min(first.len()));
+                if so_far.holders.len() < copies {
+                    let nodes = if is_first_round { first } else { rest };
+                    nodes.into_iter().for_each(|node| questions.entry(node).or_default().push(*id));
                 }
             }
-            let answers = questions.iter().map(|(node, ids)| self.held_by(node, ids));
-            for (node, held) in questions.keys().zip(join_all(answers).await) {
-                held.into_iter().for_each(|id| holders.entry(id).or_default().push(node.id));
+            let answers =
+                join_all(questions.iter().map(|(node, ids)| self.ask(node, ids, depth))).await;
+            for ((node, ids), answers) in questions.iter().zip(answers) {
+                for (id, (_, holding)) in ids.iter().zip(answers) {
+                    let so_far = found.entry(*id).or_default();
+                    match holding {
+                        Holding::Good => so_far.holders.push(node.id),
+                        Holding::Damaged => so_far.damaged.push(node.id),
+                        Holding::Absent => {}
+                    }
+                }
             }
         }
-        holders
+        found
     }
 
-    async fn held_by(&self, node: &Contact, ids: &[ExtentId]) -> Vec<ExtentId> {
-        let timeout =
-            if self.rpc.peers.doubts(node.id) { LOCATE_TIMEOUT / 10 } else { LOCATE_TIMEOUT };
-        let mut held = Vec::new();
-        for some in ids.chunks(LOCATED_AT_ONCE) {
-            let Ok(Ok(found)) = self.rpc.call(node, &Holds(some.to_vec()), timeout).await else {
-                break;
-            };
-            held.extend(found);
+    /// What `node` says of each id and in which epoch, for as long as it answers.
+    pub async fn ask(
+        &self,
+        node: &Contact,
+        ids: &[ExtentId],
+        depth: Depth,
+    ) -> Vec<(Epoch, Holding)> {
+        let (at_once, timeout) = match depth {
+            _ if self.rpc.peers.doubts(node.id) => (VERIFIED_AT_ONCE, LOCATE_TIMEOUT / 10),
+            Depth::Listed => (LOCATED_AT_ONCE, LOCATE_TIMEOUT),
+            Depth::Verified => (VERIFIED_AT_ONCE, VERIFY_TIMEOUT),
+        };
+        let mut answers = Vec::new();
+        for some in ids.chunks(at_once) {
+            match self.rpc.call(node, &Holds(some.to_vec(), depth), timeout).await {
+                Ok((epoch, held)) => {
+                    answers.extend(held.into_iter().map(|holding| (epoch, holding)))
+                }
+                Err(_) => break,
+            }
         }
-        held
+        answers
     }
 }

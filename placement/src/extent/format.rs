@@ -36,7 +36,7 @@ struct Block {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Header {
     id: ExtentId,
-    owner: Owner,
+    pub owner: Owner,
     data_bytes: u32,
     blocks: Vec<Block>,
 }
@@ -68,9 +68,10 @@ pub fn encode(id: ExtentId, owner: Owner, data: &[u8]) -> Bytes {
 }
 
 /// Checks every byte of a whole stored extent.
-pub fn verify(id: ExtentId, stored: &[u8]) -> Result<(), Damage> {
+pub fn verify(id: ExtentId, stored: &[u8]) -> Result<Owner, Damage> {
     let (header, header_bytes) = Header::parse(id, stored)?;
-    header.verified_blocks(0..header.blocks.len(), &stored[header_bytes..]).map(drop)
+    header.verified_blocks(0..header.blocks.len(), &stored[header_bytes..])?;
+    Ok(header.owner)
 }
 
 /// The data in `range`, from a header followed by just the blocks that the range touches.
@@ -166,13 +167,14 @@ mod tests {
     use proptest::{collection::vec, prelude::*, sample::Index};
 
     use super::*;
-    use crate::MAX_PATH_BYTES;
+    use crate::{MAX_PATH_BYTES, extent::WriteId};
+    use dunlin_gossip::Revision;
 
     const ID: ExtentId = ExtentId([7; 16]);
 
     fn stored(data: &[u8]) -> Bytes {
         let path = "p".repeat(MAX_PATH_BYTES - 1).parse().unwrap();
-        encode(ID, Owner { path, write: u64::MAX }, data)
+        encode(ID, Owner { path, write: WriteId(u64::MAX), stamp: Revision(u64::MAX) }, data)
     }
 
     fn noise(length: usize) -> Vec<u8> {
@@ -221,7 +223,7 @@ mod tests {
         fn any_changed_or_missing_byte_is_noticed(data in data(), place: Index, flip in 1..=u8::MAX) {
             let mut bytes = stored(&data).to_vec();
             let (place, whole) = (place.index(bytes.len()), 0..data.len() as u32);
-            prop_assert_eq!(verify(ID, &bytes), Ok(()));
+            prop_assert!(verify(ID, &bytes).is_ok());
             prop_assert!(verify(ID, &bytes[..place]).is_err());
             bytes[place] ^= flip;
             prop_assert!(verify(ID, &bytes).is_err() && decode(ID, &bytes.into(), whole).is_err());

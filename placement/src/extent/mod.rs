@@ -1,4 +1,4 @@
-//! Extents: immutable runs of bytes that verify themselves, kept on three nodes.
+//! Extents: immutable runs of bytes that verify themselves, kept on several nodes.
 //!
 //! No record says where an extent is. Writers go down its arc's ranking until enough nodes have
 //! it, so the next in rank stands in for one that is down, full or slow; readers walk the same order.
@@ -6,31 +6,69 @@
 mod copies;
 mod fetch;
 pub(crate) mod format;
+mod service;
 mod shelf;
+mod stock;
 
 use std::fmt;
 
-use dunlin_gossip::Rpc;
+use dunlin_gossip::{Revision, Rpc};
 use serde::{Deserialize, Serialize};
 
-pub use self::{fetch::Source, shelf::Shelf};
-use crate::{
-    FilePath,
-    ring::{ExtentArc, View},
+pub use self::{
+    fetch::{Depth, Source, Whereabouts},
+    service::{Compare, Holding, Holds, Pull, serve},
+    shelf::{Shelf, ShelfError},
+    stock::Group,
 };
+use crate::{Error, FilePath, ring::View};
 
 pub const MAX_EXTENT_BYTES: u32 = 16 << 20;
 
 /// Up to this size an extent goes into the node log, and travels with ordinary calls.
 pub const SMALL_EXTENT_BYTES: usize = 64 << 10;
 
-/// Random, and never used for other bytes. Its first 16 bits are its arc.
+/// On how many nodes something is kept, where there are that many.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Copies(u8);
+
+impl Default for Copies {
+    fn default() -> Self {
+        Self(3)
+    }
+}
+
+impl Copies {
+    const MAX: u8 = 9;
+
+    pub fn new(count: u8) -> Result<Self, Error> {
+        let invalid =
+            || Error::Invalid(format!("a file has 1 to {} copies, not {count}", Self::MAX));
+        (1..=Self::MAX).contains(&count).then_some(Self(count)).ok_or_else(invalid)
+    }
+
+    pub fn count(self) -> usize {
+        self.0.clamp(1, Self::MAX).into()
+    }
+
+    /// The fewest that a write may be acknowledged with: all, if two more nodes than that exist.
+    fn fewest(self, nodes: usize) -> usize {
+        self.count().min(nodes.saturating_sub(2).max(nodes.min(2)))
+    }
+}
+
+/// Its arc in 16 bits, its [`Copies`] in 8, and random bits. It is never used for other bytes.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ExtentId(pub(crate) [u8; 16]);
 
 impl ExtentId {
-    fn arc(self) -> ExtentArc {
-        ExtentArc(u16::from_be_bytes([self.0[0], self.0[1]]))
+    fn new(mut random: [u8; 16], copies: Copies) -> Self {
+        random[2] = copies.0;
+        Self(random)
+    }
+
+    pub(crate) fn group(self) -> Group {
+        Group([self.0[0], self.0[1], self.0[2]])
     }
 }
 
@@ -50,13 +88,19 @@ impl fmt::Debug for ExtentId {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner {
     pub path: FilePath,
-    pub write: u64,
+    pub write: WriteId,
+    /// A revision of that head. Once the head's fence is above it, the extent cannot be linked.
+    pub stamp: Revision,
 }
+
+/// Names one upload, so that its extents are spared while it is open.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WriteId(pub u64);
 
 /// Stores and reads extents on whichever nodes they belong to.
 #[derive(Clone)]
 pub struct Extents {
-    rpc: Rpc,
+    pub(crate) rpc: Rpc,
     view: View,
 }
 

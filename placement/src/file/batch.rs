@@ -1,19 +1,20 @@
 //! One round for everything that has queued on one path.
 
 use bytes::Bytes;
-use dunlin_gossip::Catalog;
+use dunlin_gossip::{Catalog, Revision};
 use tokio::time::Instant;
 
 use super::{
     Files, Piece,
-    head::{Head, Setting},
+    head::Sight,
     manifest::Manifest,
-    operation::{Content, Operation, Outcome},
+    operation::{Content, Operation, Outcome, Stored},
+    rules::Setting,
 };
 use crate::{
-    Error, FilePath, Result,
-    extent::Owner,
-    register::{Key, Prepared},
+    Error, FilePath, Result, Ring,
+    extent::{Owner, WriteId},
+    register::Key,
 };
 
 pub struct Batch<'a> {
@@ -25,11 +26,10 @@ pub struct Batch<'a> {
 
 impl Batch<'_> {
     /// The chosen head, with every operation applied, and each one's outcome.
-    pub async fn commit(&self) -> Result<(Head, Vec<Outcome>)> {
+    pub async fn commit(&self) -> Result<(Sight, Vec<Outcome>)> {
         let key = Key::Head(self.path.clone());
         if self.operations.is_empty() {
-            let value = self.files.registers.read(&key).await?;
-            return Ok((Head::from_value(value.as_ref())?, Vec::new()));
+            return Ok((Sight::of(&self.files.registers.read(&key).await?)?, Vec::new()));
         }
         let mut proposed = false;
         match self.propose(&key, &mut proposed).await {
@@ -39,26 +39,33 @@ impl Batch<'_> {
         }
     }
 
-    async fn propose(&self, key: &Key, proposed: &mut bool) -> Result<(Head, Vec<Outcome>)> {
+    async fn propose(&self, key: &Key, proposed: &mut bool) -> Result<(Sight, Vec<Outcome>)> {
         let Files { registers, view, rpc, .. } = self.files;
-        let owner = Owner { path: self.path.clone(), write: rpc.env.random() };
+        let mut stamp =
+            self.operations.iter().map(|operation| operation.seen).max().unwrap_or_default();
         let prepare = || async { registers.prepare(&view.ring(), key).await };
-        let (mut prepared, contents) = futures::join!(prepare(), self.store_carried_bytes(&owner));
+        let (mut prepared, mut contents) =
+            futures::join!(prepare(), self.store_carried_bytes(stamp));
 
         let mut attempts = registers.attempts();
         loop {
             let setback = match prepared {
                 Err(setback) => setback,
                 Ok(prepared) => {
+                    let mut sight = Sight::of(&prepared.current)?;
+                    if stamp < sight.head.fence {
+                        stamp = sight.head.revision;
+                        contents = self.store_carried_bytes(stamp).await;
+                    }
                     let contents = contents.as_ref().map_err(Clone::clone)?;
-                    let (head, outcomes) = self.apply(&prepared, contents, &owner).await?;
-                    let value = head.to_value();
+                    let outcomes = self.apply(&mut sight, &prepared.current.ring, contents).await?;
+                    let value = sight.head.to_value(rpc.env.random());
                     let entry = value.catalog_entry(key);
                     *proposed = true;
                     match registers.accept(prepared, value).await {
                         Ok(()) => {
                             self.catalog.announce(entry).await;
-                            return Ok((head, outcomes));
+                            return Ok((Sight { is_stored: true, ..sight }, outcomes));
                         }
                         Err(setback) => setback,
                     }
@@ -69,55 +76,72 @@ impl Batch<'_> {
         }
     }
 
+    fn owner(&self, stamp: Revision) -> Owner {
+        Owner { path: self.path.clone(), write: WriteId(self.files.rpc.env.random()), stamp }
+    }
+
     async fn apply(
         &self,
-        prepared: &Prepared,
-        contents: &[(Manifest, u8)],
-        owner: &Owner,
-    ) -> Result<(Head, Vec<Outcome>)> {
+        sight: &mut Sight,
+        ring: &Ring,
+        contents: &[Stored],
+    ) -> Result<Vec<Outcome>> {
+        let head = &mut sight.head;
         let setting = Setting {
             pages: &self.files.pages,
-            owner,
-            now: self.files.rpc.env.now(),
-            clocks: prepared.clocks,
-            id_retention: self.files.view.ring().settings.id_retention,
+            owner: &self.owner(head.revision),
+            clocks: sight.clocks,
+            settings: &ring.settings,
         };
-        let mut head = Head::from_value(prepared.current.as_ref())?;
         head.revision = head.revision.next();
         let mut outcomes = Vec::new();
         for (operation, content) in self.operations.iter().zip(contents) {
             outcomes.push(head.apply(operation, content.clone(), &setting).await?);
         }
         head.shrink(&setting).await?;
-        Ok((head, outcomes))
+        Ok(outcomes)
     }
 
-    /// Stores the bytes that the operations carry as one extent, and returns each one's content
-    /// with its copies. An operation that turns out to be a repeat leaves its part unused.
-    async fn store_carried_bytes(&self, owner: &Owner) -> Result<Vec<(Manifest, u8)>> {
-        let payloads = || self.operations.iter().map(|operation| operation.change.payload());
-        let carried: Vec<&[u8]> = payloads().flatten().map(|payload| payload.carried()).collect();
-        let shared = match Bytes::from(carried.concat()) {
-            bytes if bytes.is_empty() => None,
-            bytes => Some(self.files.extents.store(owner.clone(), bytes, Instant::now()).await?),
+    /// Stores the bytes that the operations carry as one extent, and returns each one's content.
+    /// An operation that turns out to be a repeat leaves its part unused.
+    async fn store_carried_bytes(&self, stamp: Revision) -> Result<Vec<Stored>> {
+        let contents = || self.operations.iter().map(|op| op.change.payload().map(|p| &p.content));
+        let (mut carried, mut most_copies) = (Vec::new(), None);
+        for content in contents() {
+            if let Some(Content::Carried(bytes, copies)) = content
+                && !bytes.is_empty()
+            {
+                carried.extend_from_slice(bytes);
+                most_copies = most_copies.max(Some(*copies));
+            }
+        }
+        let owner = self.owner(stamp);
+        let shared = match most_copies {
+            None => None,
+            Some(kept_at) => {
+                let stored = self.files.extents.store(
+                    owner.clone(),
+                    Bytes::from(carried),
+                    kept_at,
+                    Instant::now(),
+                );
+                Some((stored.await?, kept_at))
+            }
         };
 
         let mut start = 0;
-        let contents =
-            payloads().map(|payload| match (payload.map(|payload| &payload.0), shared) {
-                (Some(Content::Stored { manifest, copies }), _) => (manifest.clone(), *copies),
-                (Some(Content::Carried(bytes)), Some((extent, copies))) if !bytes.is_empty() => {
-                    let piece = Piece {
-                        extent,
-                        start,
-                        length: bytes.len() as u32,
-                        last_byte: bytes[bytes.len() - 1],
-                    };
-                    start += piece.length;
-                    (Manifest::of(piece), copies)
-                }
-                _ => (Manifest::default(), 0),
-            });
-        Ok(contents.collect())
+        let stored = contents().map(|content| match (content, shared) {
+            (Some(Content::Stored(stored)), _) => stored.clone(),
+            (Some(Content::Carried(bytes, _)), Some(((extent, copies), kept_at)))
+                if !bytes.is_empty() =>
+            {
+                let (length, last_byte) = (bytes.len() as u32, bytes[bytes.len() - 1]);
+                let manifest = Manifest::of(Piece { extent, start, length, last_byte });
+                start += length;
+                Stored { manifest, write: owner.write, stamp, kept_at, copies }
+            }
+            _ => Stored::default(),
+        });
+        Ok(stored.collect())
     }
 }

@@ -5,14 +5,15 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use dunlin_gossip::{Call, Catalog, Mailbox, Revision, Supervisor, seam::Lane};
+use dunlin_gossip::{Call, Catalog, Mailbox, Supervisor, seam::Lane};
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use serde::{Deserialize, Serialize};
 
 use super::{
     Files,
     batch::Batch,
-    head::Head,
+    client::Seen,
+    head::Sight,
     operation::{Operation, Outcome},
     route::Routed,
 };
@@ -29,7 +30,7 @@ pub struct ReadHead {
 
 impl Call for ReadHead {
     const METHOD: &'static str = "file.read";
-    type Reply = Routed<Head>;
+    type Reply = Routed<Sight>;
 
     fn lane(&self) -> Lane {
         Lane::Delegated
@@ -45,24 +46,24 @@ pub struct Submit {
 
 impl Call for Submit {
     const METHOD: &'static str = "file.submit";
-    type Reply = Routed<(Revision, Outcome)>;
+    type Reply = Routed<(Seen, Outcome)>;
 
     fn lane(&self) -> Lane {
         Lane::Delegated
     }
 }
 
-type WriteReply = RpcReplyPort<Result<(Revision, Outcome)>>;
+type WriteReply = RpcReplyPort<Result<(Seen, Outcome)>>;
 
 enum Event {
-    Read(FilePath, RpcReplyPort<Result<Head>>),
+    Read(FilePath, RpcReplyPort<Result<Sight>>),
     Write(FilePath, Operation, WriteReply),
     RoundEnded(FilePath),
 }
 
 #[derive(Default)]
 struct Queue {
-    reads: Vec<RpcReplyPort<Result<Head>>>,
+    reads: Vec<RpcReplyPort<Result<Sight>>>,
     writes: VecDeque<(Operation, WriteReply)>,
 }
 
@@ -123,8 +124,9 @@ impl Batcher {
                 Batch { files: &files, catalog: &catalog, path: &turn.1, operations: &operations };
             let chosen = batch.commit().await;
             for (number, writer) in writers.into_iter().enumerate() {
-                let outcome =
-                    chosen.as_ref().map(|(head, outcomes)| (head.revision, outcomes[number]));
+                let outcome = chosen
+                    .as_ref()
+                    .map(|(sight, outcomes)| (Seen::of(&sight.head), outcomes[number]));
                 writer.send(outcome.map_err(Clone::clone)).ok();
             }
             // Writes can fail where reads would not, as when every disk is full.
@@ -135,7 +137,9 @@ impl Batcher {
                 chosen => chosen,
             };
             for reader in readers {
-                reader.send(read.as_ref().map(|(head, _)| head.clone()).map_err(Clone::clone)).ok();
+                reader
+                    .send(read.as_ref().map(|(sight, _)| sight.clone()).map_err(Clone::clone))
+                    .ok();
             }
             drop(turn);
         });

@@ -8,38 +8,64 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{
-    Condition, Payload, Snapshot, Written,
+    Condition, Name, Payload, Snapshot, Written,
     batcher::{self, ReadHead, Submit},
-    head::Head,
+    head::{Head, Sight},
     ledger::ReceiptId,
     listing,
-    operation::{Change, Operation},
+    operation::{Change, Content, Operation, Outcome, Parcel, Refused, Upkeep},
     pages::Pages,
+    stale, watch,
 };
-use crate::{FilePath, Result, extent::Extents, register::Registers, ring::View};
+use crate::{
+    Copies, FilePath, Result,
+    extent::{Extents, WriteId},
+    register::{Home, Registers},
+    ring::View,
+    upkeep::Board,
+};
 
-/// How long a revision that was seen spares a writer from reading the head first.
+/// How long a head that was seen spares a writer from reading it first.
 const SEEN_FRESH_FOR: Duration = Duration::from_secs(2);
 const MAX_SEEN_PATHS: usize = 4096;
+/// How long a call that has something to fall back on waits for a majority.
+const IMPATIENT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The identity of one write. Sent any number of times, by anyone, it takes effect at most once.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Intent {
     id: ReceiptId,
-    seen: Revision,
+    pub(super) write: WriteId,
+    pub(super) seen: Revision,
+}
+
+/// What a writer needs to know of a head.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Seen {
+    pub revision: Revision,
+    /// `None` if there is no file.
+    pub copies: Option<Copies>,
+}
+
+impl Seen {
+    pub fn of(head: &Head) -> Self {
+        Self { revision: head.revision, copies: head.summary().map(|file| file.copies) }
+    }
 }
 
 /// The swarm's files. Operations on one path are linearizable from any peer (G2).
 #[derive(Clone)]
 pub struct Files {
-    pub(super) rpc: Rpc,
-    pub(super) view: View,
-    pub(super) registers: Registers,
-    pub(super) extents: Extents,
-    pub(super) pages: Pages,
+    pub(crate) rpc: Rpc,
+    pub(crate) view: View,
+    pub(crate) registers: Registers,
+    pub(crate) extents: Extents,
+    pub(crate) pages: Pages,
     /// How long each step waits for enough nodes to answer.
     pub(super) timeout: Duration,
-    seen: Arc<Mutex<BTreeMap<FilePath, (Revision, Instant)>>>,
+    seen: Arc<Mutex<BTreeMap<FilePath, (Seen, Instant)>>>,
+    /// Gives up once every home has been tried twice.
+    pub(super) is_impatient: bool,
 }
 
 impl Files {
@@ -53,28 +79,42 @@ impl Files {
             extents,
             timeout,
             seen: Arc::default(),
+            is_impatient: false,
         }
     }
 
     /// Makes this node one that others can hand operations to.
-    pub(crate) async fn serve(&self, catalog: &Catalog, supervisor: &Supervisor) -> Result<()> {
+    pub(crate) async fn serve(
+        &self,
+        catalog: &Catalog,
+        home: &Home,
+        board: &Arc<Board>,
+        supervisor: &Supervisor,
+    ) -> Result<()> {
         listing::serve(self, catalog);
+        stale::serve(self, catalog, home);
+        watch::serve(self, catalog, board);
         batcher::start(self, catalog, supervisor).await
     }
 
-    pub(super) fn deadline(&self) -> Instant {
+    pub(crate) fn deadline(&self) -> Instant {
         Instant::now() + self.timeout
+    }
+
+    /// The same files, for a caller who would rather fall back than wait long for a majority.
+    #[must_use]
+    pub fn impatient(&self) -> Self {
+        Self { timeout: self.timeout.min(IMPATIENT_TIMEOUT), is_impatient: true, ..self.clone() }
     }
 
     /// The file as it is now, or `None` if there is none.
     pub async fn snapshot(&self, path: &FilePath) -> Result<Option<Snapshot>> {
-        let head = self.head(path).await?;
-        Ok(head.summary().map(|summary| Snapshot { summary, manifest: head.into_manifest() }))
+        Ok(self.sight(path).await?.head.into_snapshot(path))
     }
 
     /// Fails as a put on `condition` would now, so that a long upload need not be made in vain.
     pub async fn check(&self, path: &FilePath, condition: Condition) -> Result<()> {
-        Ok(self.head(path).await?.meets(condition)?)
+        Ok(self.sight(path).await?.head.meets(condition)?)
     }
 
     /// Replaces or creates the file, in one step.
@@ -87,14 +127,37 @@ impl Files {
         self.change(path, Change::Put { payload, condition }).await
     }
 
-    /// Adds to the file, which is created if absent. Appends with one `id` land once.
+    /// Adds to the file, which is created if absent. Appends with one `name` land once.
     pub async fn append(
         &self,
         path: &FilePath,
         payload: Payload,
-        id: Option<&str>,
+        name: Option<Name>,
     ) -> Result<Written> {
-        self.change(path, Change::Append { payload, name: id.map(ReceiptId::of_name) }).await
+        Ok(self.append_parcel(path, payload, name, None).await??)
+    }
+
+    pub(super) async fn append_parcel(
+        &self,
+        path: &FilePath,
+        mut payload: Payload,
+        name: Option<Name>,
+        parcel: Option<Parcel>,
+    ) -> Result<Outcome> {
+        let mut tries_left = 3;
+        loop {
+            let seen = self.seen(path).await?;
+            if let Content::Carried(_, copies) = &mut payload.content {
+                *copies = seen.copies.unwrap_or(payload.attributes.copies);
+            }
+            let append = Change::Append { payload: payload.clone(), name, parcel };
+            tries_left -= 1;
+            match self.submit(self.new_intent(seen.revision), path, append).await? {
+                // The file was replaced since it was seen. The refusal has shown the new one.
+                Err(Refused::FewerCopies) if tries_left > 0 => {}
+                outcome => return Ok(outcome),
+            }
+        }
     }
 
     pub async fn seal(&self, path: &FilePath) -> Result<Written> {
@@ -105,9 +168,14 @@ impl Files {
         self.change(path, Change::Remove).await
     }
 
+    /// Drops the bytes before an offset. Those after it keep theirs.
+    pub async fn trim(&self, path: &FilePath, before: u64) -> Result<Written> {
+        self.change(path, Change::Trim { before }).await
+    }
+
     /// Fixes the identity of a put that others may make, and repeat, on this peer's behalf.
     pub async fn intend(&self, path: &FilePath) -> Result<Intent> {
-        Ok(self.new_intent(self.head(path).await?.revision))
+        Ok(self.new_intent(self.sight(path).await?.head.revision))
     }
 
     pub async fn put_as(
@@ -116,62 +184,63 @@ impl Files {
         path: &FilePath,
         payload: Payload,
     ) -> Result<Written> {
-        self.submit(intent, path, Change::Put { payload, condition: Condition::Always }).await
+        Ok(self
+            .submit(intent, path, Change::Put { payload, condition: Condition::Always })
+            .await??)
     }
 
-    fn new_intent(&self, seen: Revision) -> Intent {
-        Intent { id: ReceiptId(self.rpc.env.random()), seen }
+    pub(crate) async fn keep_up(&self, path: &FilePath, upkeep: Upkeep) -> Result<()> {
+        let seen = self.seen.lock().get(path).map(|(seen, _)| seen.revision);
+        let intent = self.new_intent(seen.unwrap_or_default());
+        Ok(self.submit(intent, path, Change::Upkeep(upkeep)).await?.map(drop)?)
+    }
+
+    pub(super) fn new_intent(&self, seen: Revision) -> Intent {
+        let env = &self.rpc.env;
+        Intent { id: ReceiptId(env.random()), write: WriteId(env.random()), seen }
     }
 
     async fn change(&self, path: &FilePath, change: Change) -> Result<Written> {
-        let is_blind = matches!(
-            change,
-            Change::Append { .. } | Change::Put { condition: Condition::Always, .. }
-        );
-        let seen = match self.seen_lately(path).filter(|_| is_blind) {
-            Some(seen) => seen,
-            None => {
+        let seen = match change {
+            Change::Put { condition: Condition::Always, .. } => self.seen(path).await?.revision,
+            _ => {
                 // What a read can refuse is never sent, and so leaves no receipt and no tombstone.
-                let head = self.head(path).await?;
-                if !is_blind {
-                    head.check(&change)?;
-                }
-                head.revision
+                let head = self.sight(path).await?.head;
+                head.check(&change).map(|()| head.revision)?
             }
         };
-        self.submit(self.new_intent(seen), path, change).await
+        Ok(self.submit(self.new_intent(seen), path, change).await??)
     }
 
-    async fn submit(
-        &self,
-        Intent { id, seen }: Intent,
-        path: &FilePath,
-        change: Change,
-    ) -> Result<Written> {
-        let operation = Operation { id, seen, change };
+    async fn submit(&self, intent: Intent, path: &FilePath, change: Change) -> Result<Outcome> {
+        let operation = Operation { id: intent.id, seen: intent.seen, change };
         let submit = |epoch| Submit { epoch, path: path.clone(), operation: operation.clone() };
-        let (revision, outcome) = self.route(path.as_str(), submit).await?;
-        self.saw(path, revision);
-        Ok(outcome?)
+        let (seen, outcome) = self.route(path.as_str(), submit).await?;
+        self.saw(path, seen);
+        Ok(outcome)
     }
 
-    async fn head(&self, path: &FilePath) -> Result<Head> {
-        let head: Head =
+    pub(crate) async fn sight(&self, path: &FilePath) -> Result<Sight> {
+        let sight: Sight =
             self.ask(path.as_str(), |epoch| ReadHead { epoch, path: path.clone() }).await?;
-        self.saw(path, head.revision);
-        Ok(head)
+        self.saw(path, Seen::of(&sight.head));
+        Ok(sight)
     }
 
-    fn seen_lately(&self, path: &FilePath) -> Option<Revision> {
-        let (revision, when) = *self.seen.lock().get(path)?;
-        (when.elapsed() < SEEN_FRESH_FOR).then_some(revision)
+    /// The head as it was a moment ago, or else as it is now.
+    pub(super) async fn seen(&self, path: &FilePath) -> Result<Seen> {
+        let cached = self.seen.lock().get(path).copied();
+        match cached.filter(|(_, when)| when.elapsed() < SEEN_FRESH_FOR) {
+            Some((seen, _)) => Ok(seen),
+            None => Ok(Seen::of(&self.sight(path).await?.head)),
+        }
     }
 
-    fn saw(&self, path: &FilePath, revision: Revision) {
+    fn saw(&self, path: &FilePath, head: Seen) {
         let mut seen = self.seen.lock();
         if seen.len() >= MAX_SEEN_PATHS {
             seen.clear();
         }
-        seen.insert(path.clone(), (revision, Instant::now()));
+        seen.insert(path.clone(), (head, Instant::now()));
     }
 }

@@ -1,27 +1,16 @@
-//! The value of a file's register, and the rules for changing it.
+//! The value of a file's register.
 
-use std::{fmt, time::Duration};
+use std::{fmt, ops::Range};
 
 use dunlin_gossip::{Revision, codec, seam::Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Condition, Written,
-    ledger::{Ledger, Receipt},
-    manifest::Manifest,
-    operation::{Change, Operation, Outcome, Refused},
-    pages::Pages,
-};
+use super::{Snapshot, ledger::Ledger, manifest::Manifest, pages::Pages};
 use crate::{
-    Error, Result,
-    extent::Owner,
-    register::{Clocks, Value},
+    Copies, Error, ExtentId, FilePath, Result,
+    extent::WriteId,
+    register::{Clocks, Reading, Value},
 };
-
-/// How long a receipt waits for retries of its call. A later retry is told "unknown".
-const RETRY_WINDOW: Duration = Duration::from_secs(10 * 60);
-/// The most append ids that one file remembers.
-pub const MAX_NAMES: u32 = 250_000;
 
 /// Counts the files that have had one path. Within a generation an offset always holds one byte.
 #[derive(
@@ -46,187 +35,175 @@ impl fmt::Display for Version {
 pub struct Summary {
     pub generation: Generation,
     pub version: Version,
+    /// The offset of its first byte. Trimming raises it.
+    pub start: u64,
+    /// The offset of its end.
     pub size: u64,
     pub sealed: bool,
+    pub copies: Copies,
     pub modified: Timestamp,
+    pub expires: Option<Timestamp>,
 }
 
-/// Stays under 4 KiB however large or busy the file is. A path that was never written has the
-/// default head; a removed one keeps its head, without a `file`, as a tombstone.
+/// What the catalog holds of a head: enough for listings, and to tell when it needs upkeep.
+/// A head that could be purged has none.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Synopsis {
+    pub file: Option<Summary>,
+    /// Spares the holders of a small file from asking whether it still needs their extent.
+    pub sole_extent: Option<ExtentId>,
+    pub next_expiry: Option<Timestamp>,
+    /// Writes since compaction last found nothing to do.
+    pub loose_writes: u64,
+    /// Random, since a value that lost its round has the same revision as the one that won.
+    round: u32,
+}
+
+impl Synopsis {
+    pub fn decode(summary: &[u8]) -> std::io::Result<Self> {
+        Ok(if summary.is_empty() { Self::default() } else { codec::decode(summary)? })
+    }
+}
+
+/// Stays at a few KiB however large or busy the file is. A removed file keeps its head, without a
+/// `file`, as a tombstone.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Head {
     pub revision: Revision,
-    generation: Generation,
-    version: Version,
-    calls: Ledger,
-    file: Option<File>,
+    pub generation: Generation,
+    pub version: Version,
+    /// An extent that is stamped below it can no longer be linked, unless its write is open.
+    pub fence: Revision,
+    /// Writes that are still storing extents, and until when each is believed to be.
+    pub(super) open: Vec<(WriteId, Timestamp)>,
+    pub(super) calls: Ledger,
+    /// Appends that could be deferred. These outlive the file: a node that delivers one late
+    /// must not bring back what was removed.
+    pub(super) parcels: Ledger,
+    pub(super) file: Option<File>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-struct File {
-    sealed: bool,
-    modified: Timestamp,
-    manifest: Manifest,
+pub(super) struct File {
+    pub sealed: bool,
+    pub modified: Timestamp,
+    pub expires: Option<Timestamp>,
+    pub copies: Copies,
+    /// The offset at which the manifest begins.
+    pub start: u64,
+    pub manifest: Manifest,
+    /// See [`super::operation::Merge`].
+    pub merged_to: u64,
+    pub merged_at: Version,
     /// Appends by the id that their user chose. These end with the generation: who removes a file
     /// and loads it again wants the same ids to land again.
-    names: Ledger,
+    pub names: Ledger,
 }
 
-/// What one round of changes to a head happens in.
-pub struct Setting<'a> {
-    pub pages: &'a Pages,
-    pub owner: &'a Owner,
-    pub now: Timestamp,
+impl File {
+    pub fn size(&self) -> u64 {
+        self.start + self.manifest.length()
+    }
+}
+
+/// A chosen head, as a reader gets it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Sight {
+    /// Whatever lands after the read gets a higher revision than this has.
+    pub head: Head,
+    /// False for a path that was never written, or has been purged.
+    pub is_stored: bool,
     pub clocks: Clocks,
-    pub id_retention: Duration,
+}
+
+impl Sight {
+    pub fn of(Reading { value, ring, clocks }: &Reading) -> Result<Self> {
+        let floor = ring.floor;
+        let mut head = match value {
+            Some(value) => Head::decode(&value.body)?,
+            // A purged tombstone's versions are not used again, and its calls are not made again.
+            None => Head {
+                generation: floor.generation,
+                version: floor.version,
+                fence: floor.revision(),
+                calls: Ledger::forgotten_through(floor.revision()),
+                ..Head::default()
+            },
+        };
+        head.revision = head.revision.max(ring.epoch.first_revision());
+        Ok(Self { head, is_stored: value.is_some(), clocks: *clocks })
+    }
 }
 
 impl Head {
-    pub fn from_value(value: Option<&Value>) -> Result<Self> {
-        let head = value.map(|value| codec::decode(&value.body)).transpose();
-        Ok(head
-            .map_err(|error| Error::Damaged(format!("its head cannot be read: {error}")))?
-            .unwrap_or_default())
+    pub fn decode(body: &[u8]) -> Result<Self> {
+        codec::decode(body)
+            .map_err(|error| Error::Damaged(format!("its head cannot be read: {error}")))
     }
 
-    pub fn to_value(&self) -> Value {
-        Value {
-            revision: self.revision,
-            summary: codec::encode(&self.summary()),
-            body: codec::encode(self),
-        }
+    pub fn to_value(&self, round: u32) -> Value {
+        let synopsis = Synopsis {
+            file: self.summary(),
+            sole_extent: self.file.as_ref().and_then(|file| file.manifest.sole_extent()),
+            next_expiry: self.next_expiry(),
+            loose_writes: self
+                .file
+                .as_ref()
+                .map_or(0, |file| self.version.0.saturating_sub(file.merged_at.0)),
+            round,
+        };
+        let is_spent = synopsis.file.is_none() && synopsis.next_expiry.is_none();
+        let summary = if is_spent { Default::default() } else { codec::encode(&synopsis) };
+        Value { revision: self.revision, summary, body: codec::encode(self) }
     }
 
     pub fn summary(&self) -> Option<Summary> {
         self.file.as_ref().map(|file| Summary {
             generation: self.generation,
             version: self.version,
-            size: file.manifest.length(),
+            start: file.start,
+            size: file.size(),
             sealed: file.sealed,
+            copies: file.copies,
             modified: file.modified,
+            expires: file.expires,
         })
     }
 
-    pub fn into_manifest(self) -> Manifest {
-        self.file.unwrap_or_default().manifest
+    pub fn into_snapshot(self, path: &FilePath) -> Option<Snapshot> {
+        let (summary, revision) = (self.summary()?, self.revision);
+        Some(Snapshot { path: path.clone(), summary, revision, manifest: self.file?.manifest })
     }
 
-    /// Why `change` cannot be made to this head, if it cannot.
-    pub fn check(&self, change: &Change) -> Result<(), Refused> {
-        match (change, &self.file) {
-            (Change::Put { condition, .. }, _) => self.meets(*condition),
-            (Change::Append { .. }, Some(file)) if file.sealed => Err(Refused::Sealed),
-            (Change::Append { name: Some(_), .. }, Some(file))
-                if file.names.count() >= MAX_NAMES =>
-            {
-                Err(Refused::TooManyNames)
-            }
-            (Change::Seal | Change::Remove, None) => Err(Refused::NotFound),
-            _ => Ok(()),
-        }
+    pub fn merged_to(&self) -> u64 {
+        self.file.as_ref().map_or(0, |file| file.merged_to)
     }
 
-    pub fn meets(&self, condition: Condition) -> Result<(), Refused> {
-        match (condition, self.file.as_ref().map(|_| self.version)) {
-            (Condition::IfAbsent, Some(_)) => Err(Refused::Exists),
-            (Condition::IfVersion(wanted), found) if found != Some(wanted) => {
-                Err(Refused::WrongVersion { wanted, found })
-            }
-            _ => Ok(()),
-        }
+    pub fn is_open(&self, write: WriteId) -> bool {
+        self.open.iter().any(|(open, _)| *open == write)
     }
 
-    /// Applies `operation` unless it has been applied already. `content` is its payload, stored,
-    /// and that payload's copies. The revision must have been raised for this round.
-    pub async fn apply(
-        &mut self,
-        operation: &Operation,
-        content: (Manifest, u8),
-        setting: &Setting<'_>,
-    ) -> Result<Outcome> {
-        let Setting { pages, clocks, .. } = setting;
-        if let Some(receipt) = self.calls.find(operation.id, operation.seen, pages).await? {
-            return Ok(receipt.outcome);
-        } else if self.calls.has_forgotten_since(operation.seen) {
-            return Ok(Err(Refused::TooOld));
-        }
-
-        let name = match operation.change {
-            Change::Append { name, .. } => name,
-            _ => None,
-        };
-        let earlier = match (name, &self.file) {
-            (Some(name), Some(file)) => file.names.find(name, Revision::default(), pages).await?,
-            _ => None,
-        };
-        let revision = self.revision;
-        let receipt = |id, kept, outcome| Receipt {
-            id,
-            revision,
-            expires: clocks.latest.plus(kept),
-            outcome,
-        };
-        let outcome =
-            if let Some(earlier) = earlier.filter(|earlier| earlier.expires >= clocks.earliest) {
-                earlier.outcome
-            } else {
-                let outcome = self
-                    .check(&operation.change)
-                    .map(|()| self.make(&operation.change, content, setting.now));
-                if let (Some(name), Some(file), Ok(_)) = (name, &mut self.file, outcome) {
-                    file.names.record(receipt(name, setting.id_retention, outcome));
-                }
-                outcome
-            };
-        self.calls.record(receipt(operation.id, RETRY_WINDOW, outcome));
-        Ok(outcome)
+    fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
+        [&self.calls, &self.parcels].into_iter().chain(self.file.as_ref().map(|file| &file.names))
     }
 
-    fn make(
-        &mut self,
-        change: &Change,
-        (content, copies): (Manifest, u8),
-        now: Timestamp,
-    ) -> Written {
-        let was_sealed = self.file.as_ref().is_some_and(|file| file.sealed);
-        if matches!(change, Change::Put { .. }) || self.file.is_none() {
-            self.generation.0 += 1;
-            self.file = None;
-        }
-        let file = self.file.get_or_insert_default();
-        let (offset, length) = (file.manifest.length(), content.length());
-        if !(was_sealed && matches!(change, Change::Seal)) {
-            self.version.0 += 1;
-            file.modified = now;
-        }
-        match change {
-            Change::Put { .. } | Change::Append { .. } => file.manifest.extend(content),
-            Change::Seal => file.sealed = true,
-            Change::Remove => self.file = None,
-        }
-        Written { generation: self.generation, version: self.version, offset, length, copies }
+    /// When something ends that holds on to space, or keeps a tombstone from being purged.
+    pub fn next_expiry(&self) -> Option<Timestamp> {
+        let own = match &self.file {
+            Some(file) => file.expires,
+            None => self.parcels.last_recent_expiry(),
+        };
+        let leases = self.open.iter().map(|(_, until)| *until);
+        self.ledgers().filter_map(Ledger::next_page_expiry).chain(leases).chain(own).min()
     }
 
-    /// Moves whatever has outgrown the head into pages.
-    pub async fn shrink(&mut self, setting: &Setting<'_>) -> Result<()> {
-        let Setting { pages, owner, clocks, .. } = setting;
-        let calls = async {
-            self.calls.shrink(clocks.earliest, pages, owner).await?;
-            self.calls.forget_beyond_limit();
-            Ok(())
+    /// Every extent that it needs, with the bytes that each is needed for. Receipts are for none.
+    pub async fn uses(&self, pages: &Pages) -> Result<Vec<(ExtentId, Range<u64>)>> {
+        let mut uses = match &self.file {
+            Some(file) => file.manifest.uses(file.start, pages).await?,
+            None => Vec::new(),
         };
-        let file = async {
-            let Some(File { manifest, names, .. }) = &mut self.file else { return Ok(()) };
-            futures::try_join!(
-                manifest.shrink(pages, owner),
-                names.shrink(clocks.earliest, pages, owner)
-            )
-            .map(drop)
-        };
-        futures::try_join!(calls, file).map(drop)
+        uses.extend(self.ledgers().flat_map(Ledger::pages).map(|page| (page, 0..0)));
+        Ok(uses)
     }
 }
-
-#[cfg(test)]
-#[path = "head_tests.rs"]
-mod tests;

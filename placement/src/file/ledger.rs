@@ -13,7 +13,7 @@ use super::{
     operation::Outcome,
     pages::{PageRef, Pages},
 };
-use crate::{Result, extent::Owner};
+use crate::{ExtentId, Result, extent::Owner};
 
 const MAX_RECENT: usize = 12;
 /// Bounds the merge that one round may have to wait for.
@@ -34,6 +34,8 @@ impl ReceiptId {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Receipt {
     pub id: ReceiptId,
+    /// Of a series of appends under one id, only the last has a receipt.
+    pub sequence: u64,
     pub revision: Revision,
     pub expires: Timestamp,
     pub outcome: Outcome,
@@ -58,8 +60,32 @@ pub struct Ledger {
 }
 
 impl Ledger {
+    pub fn forgotten_through(forgotten: Revision) -> Self {
+        Self { forgotten, ..Self::default() }
+    }
+
     pub fn record(&mut self, receipt: Receipt) {
+        self.recent.retain(|older| older.id != receipt.id);
         self.recent.push(receipt);
+    }
+
+    pub fn pages(&self) -> impl Iterator<Item = ExtentId> {
+        self.runs.iter().map(|run| run.page.extent)
+    }
+
+    /// When a page of it can be dropped.
+    pub fn next_page_expiry(&self) -> Option<Timestamp> {
+        self.runs.iter().map(|run| run.expires).min()
+    }
+
+    pub fn last_recent_expiry(&self) -> Option<Timestamp> {
+        self.recent.iter().map(|receipt| receipt.expires).max()
+    }
+
+    pub fn drop_expired_recent(&mut self, now: Timestamp) {
+        for expired in self.recent.extract_if(.., |receipt| receipt.expires < now) {
+            self.forgotten = self.forgotten.max(expired.revision);
+        }
     }
 
     pub fn count(&self) -> u32 {
@@ -95,9 +121,7 @@ impl Ledger {
             self.forgotten = self.forgotten.max(expired.newest);
         }
         if self.recent.len() > MAX_RECENT {
-            for expired in self.recent.extract_if(.., |receipt| receipt.expires < now) {
-                self.forgotten = self.forgotten.max(expired.revision);
-            }
+            self.drop_expired_recent(now);
         }
         if self.recent.len() <= MAX_RECENT {
             return Ok(());

@@ -1,7 +1,7 @@
-//! Strict listing: a node catches its catalog up on a range of paths, and then scans it (G2).
+//! Strict listing: a node asks a majority of every path's homes, a page at a time (G2).
 
 use dunlin_gossip::{
-    Call, Catalog, CatalogEntry, codec,
+    Call, Catalog, CatalogEntry,
     seam::{KeyRange, Lane},
 };
 use futures::{
@@ -10,8 +10,8 @@ use futures::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Files, Summary, route::Routed};
-use crate::{Epoch, Error, FilePath, Result};
+use super::{Files, Summary, head::Synopsis, route::Routed};
+use crate::{Epoch, Error, FilePath, Result, path::SYSTEM_FOLDER};
 
 const PAGE_ENTRIES: usize = 1024;
 
@@ -26,6 +26,8 @@ pub enum Listed {
 struct List {
     epoch: Epoch,
     paths: KeyRange,
+    /// If not, the node's own catalog answers.
+    is_strict: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,24 +49,25 @@ pub(super) fn serve(files: &Files, catalog: &Catalog) {
     let service = (files.clone(), catalog.clone());
     files.rpc.router.on(
         &service,
-        async |(files, catalog): (Files, Catalog), List { epoch, paths }| {
-            files.routed(epoch, page(&files, &catalog, paths).await)
+        async |(files, catalog): (Files, Catalog), List { epoch, paths, is_strict }| {
+            files.routed(epoch, page(&files, &catalog, paths, is_strict).await)
         },
     );
 }
 
-async fn page(files: &Files, catalog: &Catalog, paths: KeyRange) -> Result<Page> {
-    let mut rest = files.registers.catch_up(catalog, paths.clone()).await?;
-    let end = rest.as_ref().map(|rest| rest.start.clone()).or(paths.end.clone());
-    let entries = catalog.scan(KeyRange { start: paths.start, end }, PAGE_ENTRIES).await?;
+async fn page(files: &Files, catalog: &Catalog, paths: KeyRange, is_strict: bool) -> Result<Page> {
+    let (mut entries, mut rest) = match is_strict {
+        true => files.registers.list(catalog, paths.clone()).await?,
+        false => (catalog.scan(paths.clone(), PAGE_ENTRIES).await?, None),
+    };
+    entries.truncate(PAGE_ENTRIES);
     if let Some(last) = entries.get(PAGE_ENTRIES - 1) {
         rest = Some(KeyRange { start: KeyRange::successor(&last.key), end: paths.end });
     }
     let mut files = Vec::new();
     for CatalogEntry { key, value, .. } in entries {
-        let summary: Option<Summary> = codec::decode(&value).map_err(std::io::Error::from)?;
-        if let Some(summary) = summary {
-            files.push((String::from_utf8_lossy(&key).parse()?, summary));
+        if let Some(summary) = Synopsis::decode(&value)?.file {
+            files.push((FilePath::of_name(&key)?, summary));
         }
     }
     Ok(Page { files, rest })
@@ -72,16 +75,34 @@ async fn page(files: &Files, catalog: &Catalog, paths: KeyRange) -> Result<Page>
 
 impl Files {
     /// The files whose paths start with `prefix`, in order. Unless `recursive`, those with a
-    /// further `/` are shown as their folder. The system's own files are left out.
+    /// further `/` are shown as their folder. The system's own files are shown only if asked for.
     pub fn list(&self, prefix: &str, recursive: bool) -> BoxStream<'static, Result<Listed>> {
+        self.listing(prefix, recursive, true)
+    }
+
+    /// Like [`Files::list`], but as any one node that answers has last heard (G6).
+    pub fn list_stale(&self, prefix: &str, recursive: bool) -> BoxStream<'static, Result<Listed>> {
+        self.listing(prefix, recursive, false)
+    }
+
+    fn listing(
+        &self,
+        prefix: &str,
+        recursive: bool,
+        is_strict: bool,
+    ) -> BoxStream<'static, Result<Listed>> {
         let start =
             (self.clone(), prefix.to_owned(), Some(KeyRange::with_prefix(prefix.as_bytes())));
         let pages = stream::try_unfold(start, move |(files, prefix, paths)| async move {
             let Some(paths) = paths.filter(|paths| !paths.is_empty()) else {
                 return Ok::<_, Error>(None);
             };
-            let page: Page =
-                files.ask(&prefix, |epoch| List { epoch, paths: paths.clone() }).await?;
+            let list = |epoch| List { epoch, paths: paths.clone(), is_strict };
+            let mut page: Page = match is_strict {
+                true => files.ask(&prefix, list).await?,
+                false => files.ask_anyone(&prefix, list).await?,
+            };
+            page.files.retain(|(path, _)| !path.is_system() || prefix.starts_with(SYSTEM_FOLDER));
             let (listed, rest) = roll_up(page, (!recursive).then_some(prefix.len()));
             Ok(Some((stream::iter(listed).map(Ok), (files, prefix, rest))))
         });
@@ -99,8 +120,8 @@ fn roll_up(
         let (path, start) = (path.as_str(), prefix_bytes?);
         Some(path[..=start + path.get(start..)?.find('/')?].to_owned())
     };
-    let visible = files.into_iter().filter(|(path, _)| !path.is_system());
-    let mut listed: Vec<_> = visible
+    let mut listed: Vec<_> = files
+        .into_iter()
         .map(|(path, summary)| folder_of(&path).map_or(Listed::File(path, summary), Listed::Folder))
         .collect();
     listed.dedup();

@@ -2,15 +2,15 @@
 //!
 //! A manifest is a short list of entries: pieces of extents, and pages that hold further lists.
 //! When it grows too long, a stretch of it is folded into a page. Pages are never rewritten, so
-//! an append costs the same however long the file is, and leaves no garbage.
+//! an append costs the same however long the file is, and a cut opens only the pages that it crosses.
 
-use std::ops::Range;
+use std::{ops::Range, pin::pin};
 
-use futures::{Stream, stream};
+use futures::{Stream, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::pages::{PageRef, Pages};
-use crate::{ExtentId, Result, extent::Owner};
+use crate::{Error, ExtentId, Result, extent::Owner};
 
 const MAX_ENTRIES: usize = 40;
 /// The fewest entries that are worth a page. It keeps the tree shallow.
@@ -20,7 +20,7 @@ const MIN_FOLD: usize = 10;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Piece {
     pub extent: ExtentId,
-    pub(super) start: u32,
+    pub(crate) start: u32,
     pub length: u32,
     /// Tells the reader of the next piece whether it begins with a record, without a remote read.
     pub last_byte: u8,
@@ -102,14 +102,74 @@ impl Manifest {
         (0..self.height()).find_map(longest_up_to).unwrap_or(0..self.0.len())
     }
 
-    /// The pieces that overlap `range`, each with its offset in the file.
+    /// The extent of a manifest that is one piece.
+    pub fn sole_extent(&self) -> Option<ExtentId> {
+        match self.0[..] {
+            [Entry::Piece(piece)] => Some(piece.extent),
+            _ => None,
+        }
+    }
+
+    /// What comes before `offset`, and what comes from it on. The first part's last byte is
+    /// right only if a piece ends there.
+    pub async fn cut(&self, offset: u64, pages: &Pages) -> Result<(Self, Self)> {
+        let (mut before, mut reached) = (Vec::new(), 0);
+        let mut after: Vec<_> = self.0.iter().rev().copied().collect();
+        while let Some(entry) = after.pop_if(|_| reached < offset) {
+            match entry {
+                _ if reached + entry.length() <= offset => {
+                    reached += entry.length();
+                    before.push(entry);
+                }
+                Entry::Page { page, .. } => {
+                    after.extend(pages.load::<Self>(page).await?.0.iter().rev())
+                }
+                Entry::Piece(piece) => {
+                    let front = (offset - reached) as u32;
+                    let back =
+                        Piece { start: piece.start + front, length: piece.length - front, ..piece };
+                    after.extend([back, Piece { length: front, ..piece }].map(Entry::Piece));
+                }
+            }
+        }
+        after.reverse();
+        Ok((Self(before), Self(after)))
+    }
+
+    /// Whether a piece begins or ends at `offset`.
+    pub async fn has_seam_at(&self, offset: u64, pages: &Pages) -> Result<bool> {
+        let first = pin!(self.pieces(0, offset..u64::MAX, pages.clone())).try_next().await?;
+        Ok(first.map_or(self.length(), |(start, _)| start) == offset)
+    }
+
+    /// Every extent that it needs, pages too, with the bytes that each is needed for.
+    pub async fn uses(&self, base: u64, pages: &Pages) -> Result<Vec<(ExtentId, Range<u64>)>> {
+        let (mut unvisited, mut uses) = (Vec::new(), Vec::new());
+        self.push_overlapping(base, &(0..u64::MAX), &mut unvisited);
+        while let Some((offset, entry)) = unvisited.pop() {
+            let range = offset..offset + entry.length();
+            match entry {
+                Entry::Piece(piece) => uses.push((piece.extent, range)),
+                Entry::Page { page, .. } => {
+                    let within = |error: Error| error.within(format_args!("bytes {range:?}"));
+                    let entries = pages.load::<Self>(page).await.map_err(within)?;
+                    entries.push_overlapping(offset, &range, &mut unvisited);
+                    uses.push((page.extent, range));
+                }
+            }
+        }
+        Ok(uses)
+    }
+
+    /// The pieces that overlap `range`, each with its offset in a file that begins at `base`.
     pub fn pieces(
         &self,
+        base: u64,
         range: Range<u64>,
         pages: Pages,
     ) -> impl Stream<Item = Result<(u64, Piece)>> + use<> {
         let mut unvisited = Vec::new();
-        self.push_overlapping(0, &range, &mut unvisited);
+        self.push_overlapping(base, &range, &mut unvisited);
         stream::try_unfold((unvisited, range, pages), |(mut unvisited, range, pages)| async move {
             while let Some((offset, entry)) = unvisited.pop() {
                 match entry {
@@ -158,7 +218,7 @@ pub(super) fn test_piece(extent: [u8; 16], start: u32, length: u32) -> Piece {
 
 #[cfg(test)]
 mod tests {
-    use futures::{TryStreamExt, executor::block_on};
+    use futures::executor::block_on;
     use proptest::{collection::vec, prelude::*, sample::Index};
 
     use super::*;
@@ -204,13 +264,21 @@ mod tests {
             let ranges = ranges.iter().map(|(a, b)| (a.index(plain.len() + 1), b.index(plain.len() + 1)));
             for (start, end) in ranges.map(|(a, b)| (a.min(b), a.max(b))).chain([(0, plain.len())]) {
                 let range = start as u64..end as u64;
-                let found: Vec<_> = block_on(file.pieces(range.clone(), pages.clone()).try_collect()).unwrap();
+                let found: Vec<_> = block_on(file.pieces(0, range.clone(), pages.clone()).try_collect()).unwrap();
                 let mut read = Vec::new();
                 for (offset, piece) in found {
                     prop_assert_eq!(piece.last_byte, plain[offset as usize + piece.length as usize - 1]);
                     read.extend(piece.clip(offset, &range).map(|at| byte(piece.extent, at)));
                 }
                 prop_assert_eq!(read, &plain[start..end]);
+
+                let (before, after) = block_on(file.cut(range.start, &pages)).unwrap();
+                let bytes_of = |part: Manifest| {
+                    let pieces: Vec<_> = block_on(part.pieces(0, 0..u64::MAX, pages.clone()).try_collect()).unwrap();
+                    let bytes = |(_, p): (u64, Piece)| (p.start..p.start + p.length).map(move |at| byte(p.extent, at));
+                    pieces.into_iter().flat_map(bytes).collect::<Vec<_>>()
+                };
+                prop_assert_eq!((&bytes_of(before)[..], &bytes_of(after)[..]), plain.split_at(start));
             }
         }
     }

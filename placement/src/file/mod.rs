@@ -8,22 +8,29 @@
 mod batch;
 mod batcher;
 mod client;
+pub(crate) mod deferral;
 pub(crate) mod head;
+mod lease;
 pub(crate) mod ledger;
 mod listing;
 pub(crate) mod manifest;
 pub(crate) mod operation;
 mod pages;
 mod route;
+mod rules;
 mod snapshot;
+mod stale;
 mod upload;
+pub(crate) mod watch;
 
 pub use self::{
     client::{Files, Intent},
+    deferral::{Appended, MAX_DEFERRED_BYTES},
     head::{Generation, Summary, Version},
+    lease::Lease,
     listing::Listed,
     manifest::Piece,
-    operation::{Condition, Payload, Written},
-    snapshot::{Placed, Snapshot},
+    operation::{Attributes, Condition, Name, Payload, Written},
+    snapshot::{Part, Placed, Snapshot},
     upload::{Cut, Upload},
 };

@@ -1,17 +1,19 @@
 //! What a client asks of a file, and what it is told.
 
+use std::time::Duration;
+
 use bytes::Bytes;
-use dunlin_gossip::Revision;
+use dunlin_gossip::{Revision, seam::Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{Generation, Version, ledger::ReceiptId, manifest::Manifest};
-use crate::{Error, Result};
+use crate::{Copies, Error, Result, extent::WriteId};
 
 /// One call by one client. Every send of it carries the same `id` and `seen`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Operation {
     pub id: ReceiptId,
-    /// A revision that was chosen before the first send. If the operation has landed at all, it
+    /// A revision that was seen before the first send. If the operation has landed at all, it
     /// did so after this, which bounds the search for its receipt.
     pub seen: Revision,
     pub change: Change,
@@ -19,26 +21,86 @@ pub struct Operation {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Change {
-    Put {
-        payload: Payload,
-        condition: Condition,
-    },
-    /// `name` is the hash of an id that the user chose, so that separate calls land once too.
-    Append {
-        payload: Payload,
-        name: Option<ReceiptId>,
-    },
+    Put { payload: Payload, condition: Condition },
+    Append { payload: Payload, name: Option<Name>, parcel: Option<Parcel> },
     Seal,
     Remove,
+    Trim { before: u64 },
+    Upkeep(Upkeep),
+}
+
+/// An id that the user chose, so that separate calls land once too.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Name {
+    pub(super) id: ReceiptId,
+    /// It lands unless one of this number or a higher has, under the same id.
+    pub(super) sequence: u64,
+}
+
+impl Name {
+    pub fn new(id: &str, sequence: u64) -> Self {
+        Self { id: ReceiptId::of_name(id), sequence }
+    }
+}
+
+/// Identifies an append that may be deferred, and is then delivered by each node that holds it.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Parcel {
+    pub id: ReceiptId,
+    pub deferral: Option<Deferral>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Deferral {
+    pub time: Timestamp,
+    /// `None` if its sender knew of no such file.
+    pub meant_for: Option<Generation>,
+}
+
+/// Changes that users do not see, but for an expiry. They may be repeated, and need no receipt.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Upkeep {
+    /// Ends whatever has expired, and raises the revision and the fence to at least these.
+    Tidy {
+        revision: Revision,
+        fence: Revision,
+    },
+    /// Opens a write, or renews its lease.
+    Hold {
+        write: WriteId,
+        stamp: Revision,
+    },
+    Merge(Merge),
+}
+
+/// One step of compaction. Bytes never move, so it is right whatever has happened to the file
+/// since they were read, within their generation.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Merge {
+    pub generation: Generation,
+    /// The file's own bytes from that offset, stored anew in one piece.
+    pub merged: Option<(u64, Payload)>,
+    /// Nothing before this offset is worth merging.
+    pub done_to: u64,
+    /// Nothing at all was worth merging at this version, if this step is the last.
+    pub done_at: Option<Version>,
 }
 
 impl Change {
     pub fn payload(&self) -> Option<&Payload> {
         match self {
             Self::Put { payload, .. } | Self::Append { payload, .. } => Some(payload),
-            Self::Seal | Self::Remove => None,
+            Self::Upkeep(Upkeep::Merge(merge)) => merge.merged.as_ref().map(|(_, payload)| payload),
+            Self::Seal | Self::Remove | Self::Trim { .. } | Self::Upkeep(_) => None,
         }
     }
+}
+
+/// What a write says of the file, if it creates one.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attributes {
+    pub copies: Copies,
+    pub ttl: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,29 +113,40 @@ pub enum Condition {
 
 /// Bytes that are ready to join a file. An [`super::Upload`] makes one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Payload(pub(super) Content);
+pub struct Payload {
+    pub(super) content: Content,
+    pub(super) attributes: Attributes,
+}
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) enum Content {
     /// Few enough to travel with the operation, and share an extent with others of its batch.
-    Carried(Bytes),
-    Stored {
-        manifest: Manifest,
-        copies: u8,
-    },
+    Carried(Bytes, Copies),
+    Stored(Stored),
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Stored {
+    pub manifest: Manifest,
+    pub write: WriteId,
+    pub stamp: Revision,
+    /// How many copies its extents are to have.
+    pub kept_at: Copies,
+    /// The fewest that any has now.
+    pub copies: u8,
 }
 
 impl Payload {
     pub(super) fn carried(&self) -> &[u8] {
-        match &self.0 {
-            Content::Carried(bytes) => bytes,
-            Content::Stored { .. } => &[],
+        match &self.content {
+            Content::Carried(bytes, _) => bytes,
+            Content::Stored(_) => &[],
         }
     }
 }
 
 /// The receipt of a write that landed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Written {
     pub generation: Generation,
     pub version: Version,
@@ -99,6 +172,16 @@ pub enum Refused {
     TooManyNames,
     /// Its receipt, if it had one, is gone. It is not applied now, and never will be.
     TooOld,
+    /// Its extents are stamped below the fence, and may have been deleted.
+    Fenced,
+    /// Its extents are kept at fewer copies than the file's.
+    FewerCopies,
+    TooManyOpen,
+    /// A deferred append has waited for longer than its receipt would have been kept.
+    Overdue,
+    PastTheEnd {
+        size: u64,
+    },
 }
 
 impl From<Refused> for Error {
@@ -108,8 +191,19 @@ impl From<Refused> for Error {
             Refused::Exists => Self::Exists,
             Refused::WrongVersion { wanted, found } => Self::WrongVersion { wanted, found },
             Refused::Sealed => Self::Sealed,
-            Refused::TooManyNames => Self::TooManyIds(super::head::MAX_NAMES),
-            Refused::TooOld => {
+            Refused::TooManyNames => Self::TooManyIds(super::rules::MAX_NAMES),
+            Refused::Fenced => Self::Unavailable(
+                "the write was silent for longer than `gc_after`, and its bytes were collected"
+                    .into(),
+            ),
+            Refused::FewerCopies => {
+                Self::Unavailable("the file was replaced during the write".into())
+            }
+            Refused::TooManyOpen => Self::Unavailable("too many writes to it are open".into()),
+            Refused::PastTheEnd { size } => {
+                Self::Invalid(format!("the file ends at offset {size}"))
+            }
+            Refused::TooOld | Refused::Overdue => {
                 Self::Unknown("the file no longer remembers writes from that long ago".into())
             }
         }

@@ -23,7 +23,7 @@ const CACHE_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PageRef {
-    extent: ExtentId,
+    pub extent: ExtentId,
     length: u32,
 }
 
@@ -37,7 +37,7 @@ pub trait Backing: Send + Sync {
 #[async_trait]
 impl Backing for Extents {
     async fn put(&self, owner: Owner, bytes: Bytes) -> Result<ExtentId> {
-        Ok(self.store(owner, bytes, Instant::now()).await?.0)
+        self.store_page(owner, bytes).await
     }
 
     async fn get(&self, id: ExtentId, length: u32) -> Result<Bytes> {
@@ -128,5 +128,12 @@ pub(super) fn in_memory() -> (Pages, Owner) {
         }
     }
 
-    (Pages::new(Memory::default()), Owner { path: "/test".parse().unwrap(), write: 0 })
+    (
+        Pages::new(Memory::default()),
+        Owner {
+            path: "/test".parse().unwrap(),
+            write: Default::default(),
+            stamp: Default::default(),
+        },
+    )
 }

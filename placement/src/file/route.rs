@@ -53,6 +53,20 @@ impl Files {
         })
     }
 
+    /// Sends a request that any node can answer by itself.
+    pub(super) async fn ask_anyone<T, C: Call<Reply = Routed<T>>>(
+        &self,
+        key: &str,
+        call: impl Fn(Epoch) -> C,
+    ) -> Result<T> {
+        let (ring, sends) = (self.view.ring(), Sends::default());
+        let (nodes, call) =
+            (self.rpc.peers.live_first(ring.rank_for(key.as_bytes())), call(ring.epoch));
+        let answer = first_success(nodes, PATIENCE / 4, |node| self.send(node, &call, &sends));
+        let answer = timeout_at(self.deadline(), answer).await.ok().and_then(Result::ok);
+        answer.ok_or_else(|| Error::too_few("no node answers".into(), &sends.silent.lock()))
+    }
+
     /// Sends a request to the homes of `key` until one answers it or the timeout passes. Fails
     /// with `Unknown` unless every send is known to have had no effect.
     pub(super) async fn route<T, C: Call<Reply = Routed<T>>>(
@@ -76,7 +90,12 @@ impl Files {
             {
                 Ok(Ok(answer)) => return Ok(answer),
                 Ok(Err(_)) if matches!(*sends.told.lock(), Some(Error::Damaged(_))) => break,
-                Ok(Err(_)) => self.rpc.env.back_off(attempt).await,
+                Ok(Err(_)) if self.is_impatient && attempt > 0 => break,
+                Ok(Err(_)) => {
+                    let view = self.view.clone();
+                    self.rpc.env.spawn(async move { view.ask_for_news().await });
+                    self.rpc.env.back_off(attempt).await;
+                }
                 Err(_) => break,
             }
             // A send that begins at the deadline could only turn "nothing changed" into "unknown".

@@ -1,25 +1,35 @@
 //! Reading a file as it was at one moment.
 
-use std::ops::Range;
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use bytes::Bytes;
-use dunlin_gossip::{ActorGone, NodeId};
+use dunlin_gossip::{ActorGone, NodeId, Revision};
 use futures::{
     FutureExt, Stream, StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
+use tokio::time::Instant;
 
 use super::{Files, Piece, Summary, manifest::Manifest};
-use crate::{Result, Source};
+use crate::{Error, FilePath, Result, Source, extent::Depth};
 
 /// A whole number of blocks, so that none is fetched twice.
 const CHUNK_BYTES: u32 = 2 << 20;
 const CHUNKS_AHEAD: usize = 8;
 
-/// One version of a file. Later writes, even a removal, do not change what it reads.
+/// One version of a file. Later writes do not change what it reads. If they remove its bytes, it
+/// reads on until those are collected, and then fails.
 #[derive(Debug, Clone)]
 pub struct Snapshot {
+    pub path: FilePath,
     pub summary: Summary,
+    pub(super) revision: Revision,
     pub(super) manifest: Manifest,
 }
 
@@ -31,6 +41,88 @@ pub struct Placed {
     pub holders: Vec<NodeId>,
 }
 
+/// A stretch of a read.
+#[derive(Debug, Clone)]
+pub enum Part {
+    Bytes(Bytes, Source),
+    /// No node that answers has these bytes.
+    Gap(Range<u64>, Error),
+}
+
+impl Snapshot {
+    pub(crate) fn pieces(
+        &self,
+        range: Range<u64>,
+        files: &Files,
+    ) -> impl Stream<Item = Result<(u64, Piece)>> + use<> {
+        self.manifest.pieces(self.summary.start, range, files.pages.clone())
+    }
+}
+
+/// Ends at the first gap or error: a caller that reads on must not be handed what follows it.
+fn without_gaps(
+    parts: BoxStream<'static, Result<Part>>,
+) -> BoxStream<'static, Result<(Bytes, Source)>> {
+    let next = |mut parts: BoxStream<'static, Result<Part>>| async {
+        match parts.try_next().await? {
+            Some(Part::Bytes(bytes, source)) => Ok(Some(((bytes, source), parts))),
+            Some(Part::Gap(range, cause)) => Err(cause.within(format_args!("bytes {range:?}"))),
+            None => Ok(None),
+        }
+    };
+    stream::try_unfold(parts, next).fuse().boxed()
+}
+
+/// One read of a snapshot, which follows its bytes if compaction has moved them.
+struct Reading {
+    files: Files,
+    snapshot: Snapshot,
+    left: Range<u64>,
+    parts: Option<BoxStream<'static, Result<Part>>>,
+    /// Where the file was last looked at again. Once for each run of failures is enough.
+    looked_again_at: Option<u64>,
+}
+
+impl Reading {
+    async fn next(&mut self) -> Result<Option<Part>> {
+        loop {
+            let (files, start) = (&self.files, self.snapshot.summary.start);
+            if self.left.start < start && !self.left.is_empty() {
+                return Err(Error::Failed(format!("the bytes before offset {start} were trimmed")));
+            }
+            let begin =
+                || files.parts(self.snapshot.pieces(self.left.clone(), files), self.left.clone());
+            let mut parts = self.parts.take().unwrap_or_else(begin);
+            let part = parts.try_next().await;
+            match &part {
+                Ok(Some(Part::Bytes(bytes, _))) => self.left.start += bytes.len() as u64,
+                Ok(None) => {}
+                _ if self.looked_again_at != Some(self.left.start) && self.look_again().await? => {
+                    continue;
+                }
+                Ok(Some(Part::Gap(range, _))) => {
+                    (self.left.start, self.looked_again_at) = (range.end, Some(range.end))
+                }
+                Err(_) => {}
+            }
+            self.parts = Some(parts);
+            return part;
+        }
+    }
+
+    /// Returns whether the same bytes now have another manifest.
+    async fn look_again(&mut self) -> Result<bool> {
+        self.looked_again_at = Some(self.left.start);
+        let Ok(now) = self.files.impatient().snapshot(&self.snapshot.path).await else {
+            return Ok(false);
+        };
+        let now = now.filter(|now| now.summary.generation == self.snapshot.summary.generation);
+        let now =
+            now.ok_or(Error::Failed("it was replaced or removed while it was read".into()))?;
+        Ok(std::mem::replace(&mut self.snapshot, now).manifest != self.snapshot.manifest)
+    }
+}
+
 impl Files {
     /// The bytes of `range`, as far as the file goes. The stream ends early only with an error (G4).
     pub fn read(
@@ -38,8 +130,21 @@ impl Files {
         snapshot: &Snapshot,
         range: Range<u64>,
     ) -> BoxStream<'static, Result<Bytes>> {
-        let pieces = snapshot.manifest.pieces(range.clone(), self.pages.clone());
-        self.read_pieces(pieces, range).map_ok(|(bytes, _)| bytes).boxed()
+        without_gaps(self.read_around_gaps(snapshot, range)).map_ok(|(bytes, _)| bytes).boxed()
+    }
+
+    /// Like [`Files::read`], but it names the bytes that cannot be had, and goes on.
+    pub fn read_around_gaps(
+        &self,
+        snapshot: &Snapshot,
+        range: Range<u64>,
+    ) -> BoxStream<'static, Result<Part>> {
+        let left = range.start..range.end.min(snapshot.summary.size);
+        let (files, snapshot) = (self.clone(), snapshot.clone());
+        let reading = Reading { files, snapshot, left, parts: None, looked_again_at: None };
+        let next =
+            |mut reading: Reading| async { Ok(reading.next().await?.map(|part| (part, reading))) };
+        stream::try_unfold(reading, next).fuse().boxed()
     }
 
     /// The bytes of `range` that lie in `pieces`, each given with its offset in the file.
@@ -48,37 +153,54 @@ impl Files {
         pieces: impl Stream<Item = Result<(u64, Piece)>> + Send + 'static,
         range: Range<u64>,
     ) -> BoxStream<'static, Result<(Bytes, Source)>> {
+        without_gaps(self.parts(pieces, range))
+    }
+
+    fn parts(
+        &self,
+        pieces: impl Stream<Item = Result<(u64, Piece)>> + Send + 'static,
+        range: Range<u64>,
+    ) -> BoxStream<'static, Result<Part>> {
         let chunks = pieces.map_ok(move |(offset, piece)| {
             stream::iter(
-                chunks(piece.clip(offset, &range)).map(move |chunk| Ok((piece.extent, chunk))),
+                chunks(piece.clip(offset, &range)).map(move |chunk| Ok((offset, piece, chunk))),
             )
         });
-        let files = self.clone();
+        // Silent nodes are waited for once, and not again for each of their extents.
+        let (files, has_waited) = (self.clone(), Arc::new(AtomicBool::new(false)));
         // Each fetch is a task, so that a slow consumer does not let its calls time out.
-        let fetches = chunks.try_flatten().map_ok(move |(extent, chunk)| {
-            let (extents, deadline) = (files.extents.clone(), files.deadline());
-            let task =
-                files.rpc.env.spawn(async move { extents.read(extent, chunk, deadline).await });
-            task.map(|ended| ended.ok().flatten().ok_or(ActorGone)?)
+        let fetches = chunks.try_flatten().map_ok(move |(offset, piece, chunk)| {
+            let in_file = |at: u32| offset + u64::from(at - piece.start);
+            let range = in_file(chunk.start)..in_file(chunk.end);
+            let deadline =
+                if has_waited.load(Ordering::Relaxed) { Instant::now() } else { files.deadline() };
+            let (extents, has_waited) = (files.extents.clone(), has_waited.clone());
+            let task = files.rpc.env.spawn(async move {
+                match extents.read(piece.extent, chunk, deadline).await {
+                    Ok((bytes, source)) => Part::Bytes(bytes, source),
+                    Err(cause) => {
+                        has_waited.store(true, Ordering::Relaxed);
+                        Part::Gap(range, cause)
+                    }
+                }
+            });
+            task.map(|ended| Ok(ended.ok().flatten().ok_or(ActorGone)?))
         });
-        // A caller that reads on after an error must not be handed the bytes after the gap.
-        let until_error = |failed: &mut bool, chunk: Result<_>| {
-            let goes_on = !std::mem::replace(failed, chunk.is_err());
-            std::future::ready(goes_on.then_some(chunk))
-        };
-        fetches.try_buffered(CHUNKS_AHEAD).scan(false, until_error).fuse().boxed()
+        fetches.try_buffered(CHUNKS_AHEAD).boxed()
     }
 
     /// Where every piece of the file is now.
     pub async fn locate(&self, snapshot: &Snapshot) -> Result<Vec<Placed>> {
-        let pieces: Vec<_> =
-            snapshot.manifest.pieces(0..u64::MAX, self.pages.clone()).try_collect().await?;
+        let pieces: Vec<_> = snapshot.pieces(0..u64::MAX, self).try_collect().await?;
         let extents: Vec<_> = pieces.iter().map(|(_, piece)| piece.extent).collect();
-        let holders = self.extents.locate(extents).await;
+        let found = self.extents.locate(extents, Depth::Listed).await;
         let place = |(offset, piece): (u64, Piece)| Placed {
             offset,
             piece,
-            holders: holders.get(&piece.extent).cloned().unwrap_or_default(),
+            holders: found
+                .get(&piece.extent)
+                .map(|found| found.holders.clone())
+                .unwrap_or_default(),
         };
         Ok(pieces.into_iter().map(place).collect())
     }

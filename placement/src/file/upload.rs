@@ -6,9 +6,13 @@ use bytes::Bytes;
 use dunlin_gossip::ActorGone;
 use tokio::task::JoinHandle;
 
-use super::{Files, Payload, Piece, manifest::Manifest, operation::Content};
+use super::{
+    Attributes, Files, Intent, Lease, Payload, Piece,
+    manifest::Manifest,
+    operation::{Content, Stored},
+};
 use crate::{
-    Error, FilePath, Result,
+    Copies, Error, FilePath, Result,
     extent::{MAX_EXTENT_BYTES, Owner, SMALL_EXTENT_BYTES},
 };
 
@@ -43,7 +47,13 @@ impl Cut {
 /// so dropping an upload changes nothing.
 pub struct Upload {
     files: Files,
-    owner: Owner,
+    path: FilePath,
+    attributes: Attributes,
+    /// The extents of an append are kept like those of the file, if there is one.
+    joins_a_file: bool,
+    /// Fixed when the first extent is stored.
+    write: Option<(Owner, Copies)>,
+    lease: Option<Lease>,
     cut: Cut,
     extent_bytes: usize,
     filling: Vec<u8>,
@@ -59,7 +69,11 @@ impl Files {
     pub fn upload(&self, path: &FilePath, cut: Cut) -> Upload {
         Upload {
             files: self.clone(),
-            owner: Owner { path: path.clone(), write: self.rpc.env.random() },
+            path: path.clone(),
+            attributes: Attributes::default(),
+            joins_a_file: false,
+            write: None,
+            lease: None,
             cut,
             extent_bytes: self.view.ring().settings.extent_bytes as usize,
             filling: Vec::new(),
@@ -72,6 +86,38 @@ impl Files {
 }
 
 impl Upload {
+    /// Says what a file that it creates is to be like.
+    #[must_use]
+    pub fn creating(self, attributes: Attributes) -> Self {
+        Self { attributes, ..self }
+    }
+
+    #[must_use]
+    pub fn for_append(self) -> Self {
+        Self { joins_a_file: true, ..self }
+    }
+
+    /// For [`Files::put_as`]. Whoever made the intent must hold it open.
+    #[must_use]
+    pub fn for_intent(self, intent: Intent) -> Self {
+        Self { write: Some((self.owner(intent), self.attributes.copies)), ..self }
+    }
+
+    fn owner(&self, intent: Intent) -> Owner {
+        Owner { path: self.path.clone(), write: intent.write, stamp: intent.seen }
+    }
+
+    async fn begun(&mut self) -> Result<(Owner, Copies)> {
+        if let Some(write) = &self.write {
+            return Ok(write.clone());
+        }
+        let seen = self.files.seen(&self.path).await?;
+        let intent = self.files.new_intent(seen.revision);
+        let copies = seen.copies.filter(|_| self.joins_a_file).unwrap_or(self.attributes.copies);
+        self.lease = Some(self.files.hold_open(&self.path, intent));
+        Ok(self.write.insert((self.owner(intent), copies)).clone())
+    }
+
     pub async fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
         self.check_whole()?;
         self.is_broken = true;
@@ -96,12 +142,16 @@ impl Upload {
         self.check_whole()?;
         let rest = std::mem::take(&mut self.filling);
         if self.storing.is_empty() && rest.len() <= SMALL_EXTENT_BYTES {
-            return Ok(Payload(Content::Carried(rest.into())));
+            let content = Content::Carried(rest.into(), self.attributes.copies);
+            return Ok(Payload { content, attributes: self.attributes });
         }
         self.store(rest).await?;
         self.await_all_but(0).await?;
+        let (Owner { write, stamp, .. }, kept_at) = self.begun().await?;
         let copies = self.fewest_copies.unwrap_or(0);
-        Ok(Payload(Content::Stored { manifest: self.manifest, copies }))
+        let content =
+            Content::Stored(Stored { manifest: self.manifest, write, stamp, kept_at, copies });
+        Ok(Payload { content, attributes: self.attributes })
     }
 
     fn check_whole(&self) -> Result<()> {
@@ -117,10 +167,11 @@ impl Upload {
         let Some(&last_byte) = data.last() else { return Ok(()) };
         let in_flight = (BYTES_IN_FLIGHT / self.extent_bytes).min(MAX_EXTENTS_IN_FLIGHT);
         self.await_all_but(in_flight - 1).await?;
-        let (files, owner, length) = (self.files.clone(), self.owner.clone(), data.len() as u32);
+        let (owner, kept_at) = self.begun().await?;
+        let (files, length) = (self.files.clone(), data.len() as u32);
         self.storing.push_back(self.files.rpc.env.spawn(async move {
             let (extent, copies) =
-                files.extents.store(owner, Bytes::from(data), files.deadline()).await?;
+                files.extents.store(owner, Bytes::from(data), kept_at, files.deadline()).await?;
             Ok((Piece { extent, start: 0, length, last_byte }, copies))
         }));
         Ok(())
@@ -133,7 +184,8 @@ impl Upload {
             let (piece, copies) = oldest.await.ok().flatten().ok_or(ActorGone)??;
             self.fewest_copies = Some(self.fewest_copies.unwrap_or(copies).min(copies));
             self.manifest.extend(Manifest::of(piece));
-            self.manifest.shrink(&self.files.pages, &self.owner).await?;
+            let (owner, _) = self.begun().await?;
+            self.manifest.shrink(&self.files.pages, &owner).await?;
         }
         Ok(())
     }

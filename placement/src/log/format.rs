@@ -20,13 +20,18 @@ fn group_header(at: Position, length: u32) -> Vec<u8> {
     [&MAGIC[..], &length.to_le_bytes(), &check.as_bytes()[..8]].concat()
 }
 
-fn row(group: Position, within: usize, length: usize, record: &Record) -> Row {
+fn row(group: Position, within: usize, length: usize, record: &Record) -> Option<Row> {
     let at = Position { offset: group.offset + within as u32, ..group };
-    Row { at, length: length as u32, note: record.note.clone() }
+    Some(Row {
+        at,
+        length: length as u32,
+        has_body: !record.body.is_empty(),
+        note: record.note.clone()?,
+    })
 }
 
-/// The bytes of a group that will lie `at`, and the row of each of its records.
-pub fn encode_group(at: Position, records: &[Record]) -> (Vec<u8>, Vec<Row>) {
+/// The bytes of a group that will lie `at`, and the row of each record that is no removal.
+pub fn encode_group(at: Position, records: &[Record]) -> (Vec<u8>, Vec<Option<Row>>) {
     let mut bytes = vec![0; GROUP_HEADER_BYTES];
     let mut rows = Vec::new();
     for record in records {
@@ -56,15 +61,17 @@ pub fn group_length(at: Position, bytes: &[u8]) -> Option<usize> {
     bytes.starts_with(&group_header(at, length)).then_some(GROUP_HEADER_BYTES + length as usize)
 }
 
-/// All the records of the group at the front of `bytes` and its length, unless any is torn.
-pub fn decode_group(at: Position, bytes: &[u8]) -> Option<(Vec<(Record, Row)>, usize)> {
-    let group = bytes.get(..group_length(at, bytes)?)?;
+/// The records of the group at the front of `bytes` up to the first bad one, and if there is
+/// none, the group's length.
+pub fn decode_group(at: Position, bytes: &[u8]) -> (Vec<(Record, Option<Row>)>, Option<usize>) {
     let (mut records, mut start) = (Vec::new(), GROUP_HEADER_BYTES);
-    while start < group.len() {
-        let (record, length) = decode_record(&group[start..])?;
+    let Some(group) = group_length(at, bytes).and_then(|length| bytes.get(..length)) else {
+        return (records, None);
+    };
+    while let Some((record, length)) = decode_record(&group[start..]) {
         let row = row(at, start, length, &record);
         records.push((record, row));
         start += length;
     }
-    Some((records, group.len()))
+    (records, (start == group.len()).then_some(start))
 }

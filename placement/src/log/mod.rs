@@ -2,8 +2,10 @@
 //!
 //! Register state, small extents and the node's own identity are appended to numbered segments.
 //! An index maps each key to its newest record. The log is the truth: the index is checked
-//! against a digest at every start, and rebuilt from the log unless it adds up.
+//! against a digest at every start, and rebuilt from the log unless it adds up. Space comes back
+//! by copying what is still wanted out of the oldest segment, and removing that.
 
+mod cleaning;
 mod format;
 mod recovery;
 mod writer;
@@ -13,7 +15,7 @@ use std::{
     io,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        atomic::{AtomicBool, Ordering},
     },
 };
 
@@ -29,25 +31,34 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 pub(crate) use self::format::{decode_group, decode_record, encode_group};
 use self::{
     recovery::Checkpoint,
-    writer::{Request, Writer},
+    writer::{Request, Task, Writer},
 };
 
 const FOLDER: &str = "log";
 const MAX_OPEN_SEGMENTS: usize = 32;
+pub const PAGE_ROWS: usize = 1024;
 
 /// The first byte of every key.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Space {
     Accepted = b'a',
     Extent = b'e',
     Node = b'n',
+    /// The extents again, by the path that owns them.
+    Owned = b'o',
     Promised = b'p',
+    Spool = b's',
 }
 
 impl Space {
     fn key(self, name: &[u8]) -> Bytes {
         [&[self as u8], name].concat().into()
+    }
+
+    /// The name in `key`, if it is of this space.
+    pub fn name_in(self, key: &Bytes) -> Option<Bytes> {
+        (key.first() == Some(&(self as u8))).then(|| key.slice(1..))
     }
 }
 
@@ -55,17 +66,22 @@ impl Space {
 pub struct Record {
     key: Bytes,
     /// A few bytes that the index keeps too, so that scans need not read the log.
-    note: Bytes,
+    /// A record without one removes its key.
+    note: Option<Bytes>,
     body: Bytes,
 }
 
 impl Record {
     pub fn new(space: Space, name: &[u8]) -> Self {
-        Self { key: space.key(name), note: Bytes::new(), body: Bytes::new() }
+        Self { key: space.key(name), note: Some(Bytes::new()), body: Bytes::new() }
     }
 
-    pub fn note(self, note: Bytes) -> Self {
-        Self { note, ..self }
+    pub fn removal(space: Space, name: &[u8]) -> Self {
+        Self { note: None, ..Self::new(space, name) }
+    }
+
+    pub fn note(self, note: &impl Serialize) -> Self {
+        Self { note: Some(codec::encode(note)), ..self }
     }
 
     pub fn body(self, body: Bytes) -> Self {
@@ -73,7 +89,7 @@ impl Record {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Position {
     pub segment: u32,
     pub offset: u32,
@@ -84,7 +100,15 @@ pub struct Position {
 pub struct Row {
     at: Position,
     length: u32,
-    pub note: Bytes,
+    /// False also if its body rotted, and only its note could be kept.
+    pub has_body: bool,
+    note: Bytes,
+}
+
+impl Row {
+    pub fn note<T: DeserializeOwned>(&self) -> io::Result<T> {
+        Ok(codec::decode(&self.note)?)
+    }
 }
 
 fn segment_name(segment: u32) -> String {
@@ -98,8 +122,9 @@ struct Shared {
     index: Arc<dyn Index>,
     checkpoint: Mutex<Checkpoint>,
     open_segments: Mutex<BTreeMap<u32, Arc<dyn DiskFile>>>,
-    bytes: AtomicU64,
-    /// After a failed write the index may be wrong, and only a restart checks it.
+    /// Every segment, and its size.
+    sizes: Mutex<BTreeMap<u32, u32>>,
+    /// After a failure the index may be wrong, and is not believed until it has been rebuilt.
     index_failed: AtomicBool,
 }
 
@@ -109,11 +134,14 @@ impl Shared {
             return Ok(file.clone());
         }
         let file = self.disk.open(&segment_name(segment)).await?;
-        let mut open = self.open_segments.lock();
+        let (sizes, mut open) = (self.sizes.lock(), self.open_segments.lock());
         if open.len() >= MAX_OPEN_SEGMENTS {
             open.pop_first();
         }
-        open.insert(segment, file.clone());
+        // A handle on one that has just been removed would keep its space.
+        if sizes.contains_key(&segment) {
+            open.insert(segment, file.clone());
+        }
         Ok(file)
     }
 
@@ -121,11 +149,35 @@ impl Shared {
         &self,
         work: impl FnOnce(&dyn Index) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        if self.index_failed.load(Ordering::Acquire) {
-            return Err(io::Error::other("its index could not be written; restart the node"));
-        }
+        let is_believed = || match self.index_failed.load(Ordering::Acquire) {
+            true => Err(io::Error::other("its index has failed, and is being rebuilt")),
+            false => Ok(()),
+        };
+        is_believed()?;
+        let outcome = self.with_raw_index(work).await;
+        is_believed().and(outcome)
+    }
+
+    async fn with_raw_index<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&dyn Index) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
         let index = self.index.clone();
-        self.env.offload(move || work(&*index)).await
+        let outcome = self.env.offload(move || work(&*index)).await;
+        outcome.inspect_err(|_| self.index_failed.store(true, Ordering::Release))
+    }
+
+    async fn rows(&self, keys: Vec<Bytes>) -> io::Result<Vec<Option<Row>>> {
+        let find = |index: &dyn Index, key: Bytes| {
+            Ok(index.get(&key)?.map(|row| codec::decode(&row)).transpose()?)
+        };
+        self.with_index(move |index| keys.into_iter().map(|key| find(index, key)).collect()).await
+    }
+
+    async fn record(&self, row: &Row) -> io::Result<Record> {
+        let segment = self.segment(row.at.segment).await?;
+        let bytes = segment.read(row.at.offset.into(), row.length as usize).await?;
+        Ok(format::decode_record(&bytes).ok_or_else(|| recovery::damaged(row.at))?.0)
     }
 }
 
@@ -148,7 +200,7 @@ impl Log {
             index,
             checkpoint: Mutex::default(),
             open_segments: Mutex::default(),
-            bytes: AtomicU64::new(0),
+            sizes: Mutex::default(),
             index_failed: AtomicBool::new(false),
         });
         recovery::recover(&shared).await?;
@@ -157,22 +209,21 @@ impl Log {
         Ok(Self { shared, writer })
     }
 
-    /// Returns once `record` is fsynced, and visible to reads. Reads see nothing that is not.
-    pub async fn put(&self, record: Record) -> io::Result<()> {
-        self.writer.ask(|done| Request::Put(record, done)).await?.map_err(io::Error::other)
+    async fn ask_writer(&self, task: Task) -> io::Result<()> {
+        self.writer.ask(|done| Request::Do(task, done)).await?.map_err(io::Error::other)
+    }
+
+    /// Returns once `records` are fsynced, all or none. Reads see nothing that is not.
+    pub async fn put(&self, records: impl Into<Vec<Record>>) -> io::Result<()> {
+        self.ask_writer(Task::Put(records.into())).await
     }
 
     pub async fn find(&self, space: Space, name: &[u8]) -> io::Result<Option<Row>> {
-        Ok(self.find_all(vec![(space, Bytes::copy_from_slice(name))]).await?.pop().flatten())
+        Ok(self.shared.rows(vec![space.key(name)]).await?.pop().flatten())
     }
 
-    pub async fn find_all(&self, names: Vec<(Space, Bytes)>) -> io::Result<Vec<Option<Row>>> {
-        let find = |index: &dyn Index, (space, name): (Space, Bytes)| {
-            Ok(index.get(&space.key(&name))?.map(|row| codec::decode(&row)).transpose()?)
-        };
-        self.shared
-            .with_index(move |index| names.into_iter().map(|name| find(index, name)).collect())
-            .await
+    pub async fn find_all(&self, names: &[(Space, Bytes)]) -> io::Result<Vec<Option<Row>>> {
+        self.shared.rows(names.iter().map(|(space, name)| space.key(name)).collect()).await
     }
 
     /// The first `limit` names of `space` in `names`, in order.
@@ -185,30 +236,79 @@ impl Log {
         let whole = KeyRange::with_prefix(&space.key(&[]));
         let end = names.end.as_ref().map(|end| space.key(end)).or(whole.end);
         let keys = KeyRange { start: space.key(&names.start), end };
-        let rows = self.shared.with_index(move |index| index.scan(&keys, limit)).await?;
-        rows.into_iter().map(|(key, row)| Ok((key.slice(1..), codec::decode(&row)?))).collect()
+        let decode = |(key, row): (Bytes, Bytes)| Ok((key.slice(1..), codec::decode(&row)?));
+        let scan =
+            move |index: &dyn Index| index.scan(&keys, limit)?.into_iter().map(decode).collect();
+        self.shared.with_index(scan).await
     }
 
-    pub async fn body(&self, row: &Row) -> io::Result<Bytes> {
-        let segment = self.shared.segment(row.at.segment).await?;
-        let bytes = segment.read(row.at.offset.into(), row.length as usize).await?;
-        let (record, _) = format::decode_record(&bytes).ok_or_else(|| recovery::damaged(row.at))?;
-        Ok(record.body)
-    }
-
-    /// The decoded body of a record.
-    pub async fn get<T: DeserializeOwned>(
+    /// Takes the next page off the front of `rest`, until there is none.
+    pub async fn next_page(
         &self,
         space: Space,
-        name: &[u8],
-    ) -> io::Result<Option<T>> {
-        match self.find(space, name).await? {
-            Some(row) => Ok(Some(codec::decode(&self.body(&row).await?)?)),
-            None => Ok(None),
+        rest: &mut KeyRange,
+    ) -> io::Result<Option<Vec<(Bytes, Row)>>> {
+        let rows = self.scan(space, rest, PAGE_ROWS).await?;
+        let Some((last, _)) = rows.last() else { return Ok(None) };
+        rest.start = KeyRange::successor(last);
+        Ok(Some(rows))
+    }
+
+    /// The body of `row`. It fails if the record has been superseded or moved, and its space reused.
+    pub async fn body(&self, row: &Row) -> io::Result<Bytes> {
+        match row.has_body {
+            true => Ok(self.shared.record(row).await?.body),
+            false => Err(recovery::damaged(row.at)),
         }
     }
 
+    /// The newest row of a key, with its body.
+    pub async fn read(&self, space: Space, name: &[u8]) -> io::Result<Option<(Row, Bytes)>> {
+        let mut failed: Option<(Position, io::Error)> = None;
+        loop {
+            let Some(row) = self.find(space, name).await? else { return Ok(None) };
+            if let Some((_, error)) = failed.take_if(|(at, _)| *at == row.at) {
+                return Err(error);
+            }
+            match self.body(&row).await {
+                Ok(body) => return Ok(Some((row, body))),
+                Err(error) => failed = Some((row.at, error)),
+            }
+        }
+    }
+
+    pub async fn remove_all(&self, space: Space) -> io::Result<()> {
+        let mut rest = KeyRange::default();
+        while let Some(rows) = self.next_page(space, &mut rest).await? {
+            let removals = rows.iter().map(|(name, _)| Record::removal(space, name));
+            self.put(removals.collect::<Vec<_>>()).await?;
+        }
+        Ok(())
+    }
+
     pub fn bytes(&self) -> u64 {
-        self.shared.bytes.load(Ordering::Relaxed)
+        self.shared.sizes.lock().values().map(|size| u64::from(*size)).sum()
+    }
+
+    pub fn end(&self) -> Position {
+        self.shared.checkpoint.lock().end
+    }
+
+    /// The last place at which records were lost whose keys are not known.
+    pub fn last_loss(&self) -> Option<Position> {
+        self.shared.checkpoint.lock().last_loss
+    }
+
+    /// Rebuilds the index if it has failed. Returns false if records turned out to be lost since
+    /// `whole_from`. The log then answers nothing more: it would deny promises that it has made.
+    pub async fn mend_index(&self, whole_from: Position) -> io::Result<bool> {
+        if self.shared.index_failed.load(Ordering::Acquire) {
+            self.ask_writer(Task::RebuildIndex).await?;
+            if self.last_loss() >= Some(whole_from) {
+                return Ok(false);
+            }
+            self.shared.index_failed.store(false, Ordering::Release);
+        }
+        Ok(true)
     }
 }

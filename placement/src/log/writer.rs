@@ -1,9 +1,6 @@
 //! The actor that appends to the log. Records that arrive during one fsync share the next.
 
-use std::{
-    io,
-    sync::{Arc, atomic::Ordering},
-};
+use std::{io, sync::Arc};
 
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 
@@ -14,66 +11,112 @@ const GROUP_BYTES: usize = 4 << 20;
 
 type Done = RpcReplyPort<Result<(), String>>;
 
+pub enum Task {
+    Put(Vec<Record>),
+    /// Writes again those of the records that the index still finds at their old places.
+    Move(Vec<(Record, Position)>),
+    /// Ends the last segment, so that it can be cleaned.
+    Roll,
+    /// Puts an empty group after the last, so that rot in that one is not taken for a torn write.
+    Cap,
+    RebuildIndex,
+}
+
 pub enum Request {
-    Put(Record, Done),
+    Do(Task, Done),
     Commit,
 }
 
 #[derive(Clone)]
 pub struct Writer(pub(super) Arc<Shared>);
 
+#[derive(Default)]
 pub struct Group {
-    records: Vec<(Record, Done)>,
+    records: Vec<Record>,
+    waiting: Vec<Done>,
     bytes: usize,
-    /// Whether a failed group may lie past the end of the log.
-    tail_in_doubt: bool,
+    /// False if a failed group, or a crashed predecessor's, may lie past the end of the log.
+    tail_is_clean: bool,
+    is_capped: bool,
+}
+
+fn reply(outcome: io::Result<()>, waiting: impl IntoIterator<Item = Done>) {
+    let outcome = outcome.map_err(|error| format!("it cannot write its log: {error}"));
+    if let Err(error) = &outcome {
+        tracing::error!(%error, "a write to the log failed");
+    }
+    waiting.into_iter().for_each(|done| drop(done.send(outcome.clone())));
 }
 
 impl Writer {
     async fn commit(&self, group: &mut Group) {
-        let (records, waiting): (Vec<_>, Vec<_>) = group.records.drain(..).unzip();
+        let (records, waiting) = (group.records.split_off(0), group.waiting.split_off(0));
         group.bytes = 0;
-        if records.is_empty() {
-            return;
-        }
-        let outcome = self.append(records, group.tail_in_doubt).await;
-        group.tail_in_doubt = outcome.is_err();
-        let outcome = outcome.map_err(|error| format!("it cannot write its log: {error}"));
-        if let Err(error) = &outcome {
-            tracing::error!(%error, "a write to the log failed");
-        }
-        for done in waiting {
-            done.send(outcome.clone()).ok();
+        if !waiting.is_empty() {
+            reply(self.append(records, group).await, waiting);
         }
     }
 
-    async fn append(&self, records: Vec<Record>, tail_in_doubt: bool) -> io::Result<()> {
-        let shared = &self.0;
-        let mut at = shared.checkpoint.lock().end;
-        if tail_in_doubt {
-            // Later answers assume that the failed group never happened: make that true.
-            let file = shared.segment(at.segment).await?;
-            file.truncate(at.offset.into()).await?;
+    /// Later answers assume that a failed group never happened: make that true.
+    async fn clean_end(&self, group: &mut Group) -> io::Result<Position> {
+        let end = self.0.checkpoint.lock().end;
+        if !group.tail_is_clean {
+            let file = self.0.segment(end.segment).await?;
+            file.truncate(end.offset.into()).await?;
             file.sync().await?;
+            group.tail_is_clean = true;
         }
-        if at.offset >= SEGMENT_BYTES {
-            at = Position { segment: at.segment + 1, offset: 0 };
-            shared.disk.create(&segment_name(at.segment)).await?;
-            shared.disk.sync_folder(FOLDER).await?;
-            recovery::advance(shared, Vec::new(), at).await?;
-        }
+        Ok(end)
+    }
 
+    async fn roll(&self, group: &mut Group) -> io::Result<Position> {
+        let at = Position { segment: self.clean_end(group).await?.segment + 1, offset: 0 };
+        self.0.disk.create(&segment_name(at.segment)).await?;
+        self.0.disk.sync_folder(FOLDER).await?;
+        recovery::advance(&self.0, Vec::new(), at).await.map(|()| at)
+    }
+
+    async fn append(&self, records: Vec<Record>, group: &mut Group) -> io::Result<()> {
+        self.0.with_index(|_| Ok(())).await?;
+        let mut at = self.clean_end(group).await?;
+        if at.offset >= SEGMENT_BYTES {
+            at = self.roll(group).await?;
+        }
         let (bytes, rows) = format::encode_group(at, &records);
-        let length = bytes.len() as u32;
-        let file = shared.segment(at.segment).await?;
+        let end = Position { offset: at.offset + bytes.len() as u32, ..at };
+        let file = self.0.segment(at.segment).await?;
+        group.tail_is_clean = false;
         file.write(at.offset.into(), bytes.into()).await?;
         // G1: every promise, acceptance and small extent is acknowledged after this line.
         file.sync().await?;
 
+        group.is_capped = records.is_empty();
         let rows = records.into_iter().map(|record| record.key).zip(rows).collect();
-        recovery::advance(shared, rows, Position { offset: at.offset + length, ..at }).await?;
-        shared.bytes.fetch_add(length.into(), Ordering::Relaxed);
+        recovery::advance(&self.0, rows, end).await?;
+        group.tail_is_clean = true;
         Ok(())
+    }
+
+    /// Runs between groups, so the index is level with the log.
+    async fn carry_out(&self, task: Task, group: &mut Group) -> io::Result<()> {
+        match task {
+            Task::Put(records) => self.append(records, group).await,
+            Task::Move(records) => {
+                let rows =
+                    self.0.rows(records.iter().map(|(r, _)| r.key.clone()).collect()).await?;
+                let unchanged = records.into_iter().zip(rows).filter_map(|((record, at), row)| {
+                    row.is_some_and(|row| row.at == at).then_some(record)
+                });
+                self.append(unchanged.collect(), group).await
+            }
+            Task::Roll => self.roll(group).await.map(drop),
+            Task::Cap if group.is_capped => Ok(()),
+            Task::Cap => self.append(Vec::new(), group).await,
+            Task::RebuildIndex => {
+                self.clean_end(group).await?;
+                recovery::rebuild(&self.0).await
+            }
+        }
     }
 }
 
@@ -83,8 +126,7 @@ impl Actor for Writer {
     type Arguments = ();
 
     async fn pre_start(&self, _: ActorRef<Request>, (): ()) -> Result<Group, ActorProcessingErr> {
-        // A predecessor may have crashed in the middle of a group.
-        Ok(Group { records: Vec::new(), bytes: 0, tail_in_doubt: true })
+        Ok(Group::default())
     }
 
     async fn handle(
@@ -94,16 +136,21 @@ impl Actor for Writer {
         group: &mut Group,
     ) -> Result<(), ActorProcessingErr> {
         match request {
-            Request::Put(record, done) => {
-                if group.records.is_empty() {
+            Request::Do(Task::Put(records), done) => {
+                if group.waiting.is_empty() {
                     // It queues behind every record that is already waiting.
                     myself.send_message(Request::Commit)?;
                 }
-                group.bytes += record.body.len();
-                group.records.push((record, done));
+                group.bytes += records.iter().map(|record| record.body.len()).sum::<usize>();
+                group.records.extend(records);
+                group.waiting.push(done);
                 if group.bytes >= GROUP_BYTES {
                     self.commit(group).await;
                 }
+            }
+            Request::Do(task, done) => {
+                self.commit(group).await;
+                reply(self.carry_out(task, group).await, [done]);
             }
             Request::Commit => self.commit(group).await,
         }

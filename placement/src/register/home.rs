@@ -2,6 +2,7 @@
 
 use std::{
     cmp::Ordering,
+    collections::VecDeque,
     io,
     sync::{
         Arc,
@@ -11,7 +12,7 @@ use std::{
 
 use bytes::Bytes;
 use dunlin_gossip::{
-    Call, Revision, Rpc, codec,
+    Call, CatalogEntry, Revision, Rpc,
     seam::{KeyRange, Timestamp},
 };
 use serde::{Deserialize, Serialize};
@@ -25,8 +26,10 @@ use crate::{
     Epoch, Ring,
     log::{Log, Record, Row, Space},
     ring::View,
+    upkeep::Board,
 };
 
+const MAX_SUPERSEDED: usize = 16_384;
 const KEY_LOCKS: usize = 1024;
 pub const MAX_SURVEY_ROWS: usize = 1024;
 
@@ -80,26 +83,116 @@ pub struct Gist {
     pub summary: Bytes,
 }
 
+/// Asks under which ballots a node has accepted these registers, if it has.
+#[derive(Serialize, Deserialize)]
+pub struct Glance {
+    pub epoch: Epoch,
+    pub names: Vec<Bytes>,
+}
+
+impl Call for Glance {
+    const METHOD: &'static str = "register.glance";
+    type Reply = Verdict<Vec<Option<Ballot>>>;
+}
+
+impl Gist {
+    pub fn is_tombstone(&self) -> bool {
+        self.summary.is_empty()
+    }
+
+    pub fn is_of(&self, entry: &CatalogEntry) -> bool {
+        (self.revision, &self.summary) == (entry.revision, &entry.value)
+    }
+}
+
 #[derive(Clone)]
 pub struct Home {
     rpc: Rpc,
     view: View,
     log: Log,
+    board: Arc<Board>,
     /// Held from reading a register's state until its next state is durable.
     key_locks: Arc<[Mutex<()>]>,
     highest_round: Arc<AtomicU64>,
+    /// Where the values lie that were replaced last. The newest may not be known to be chosen.
+    superseded: Arc<parking_lot::Mutex<VecDeque<(Bytes, Row)>>>,
 }
 
 impl Home {
-    pub(super) fn serve(rpc: Rpc, view: View, log: Log, highest_round: Arc<AtomicU64>) {
+    pub(super) fn serve(
+        rpc: Rpc,
+        view: View,
+        log: Log,
+        board: Arc<Board>,
+        highest_round: Arc<AtomicU64>,
+    ) -> Self {
         let key_locks = (0..KEY_LOCKS).map(|_| Mutex::new(())).collect();
-        let home = Self { rpc, view, log, key_locks, highest_round };
+        let superseded = Arc::default();
+        let home = Self { rpc, view, log, board, key_locks, highest_round, superseded };
         home.rpc.router.on(&home, async |home: Self, Round { epoch, key, ask }| {
+            home.board.pace.note_user();
             home.in_epoch(epoch, home.answer(key.name(), ask)).await
         });
         home.rpc.router.on(&home, async |home: Self, Survey { epoch, paths, limit }| {
             home.in_epoch(epoch, home.survey(paths, limit)).await
         });
+        home.rpc.router.on(&home, async |home: Self, Glance { epoch, names }| {
+            let ballots = async {
+                let gists = home.gists(&names).await?.into_iter();
+                Ok(Verdict::Answer(gists.map(|held| Some(held?.0.ballot)).collect()))
+            };
+            home.in_epoch(epoch, ballots).await
+        });
+        home
+    }
+
+    /// What it has accepted for each name, and whether it still has the whole value.
+    pub async fn gists(&self, names: &[Bytes]) -> io::Result<Vec<Option<(Gist, bool)>>> {
+        let names: Vec<_> = names.iter().map(|name| (Space::Accepted, name.clone())).collect();
+        let gist = |row: Row| Ok((row.note()?, row.has_body));
+        self.log.find_all(&names).await?.into_iter().map(|row| row.map(gist).transpose()).collect()
+    }
+
+    pub async fn accepted(&self, name: &[u8]) -> io::Result<Option<Accepted>> {
+        let found = self.log.read(Space::Accepted, name).await?;
+        found.map(|(row, body)| accepted(&row, body)).transpose()
+    }
+
+    /// The value that `entry` sums up, if it is still here. The catalog holds only chosen ones.
+    pub async fn recall(&self, entry: &CatalogEntry) -> Option<Value> {
+        let newest = self.log.find(Space::Accepted, &entry.key).await.ok()?;
+        let is_it = |row: &Row| row.note::<Gist>().is_ok_and(|gist| gist.is_of(entry));
+        let row = newest.filter(is_it).or_else(|| {
+            let superseded = self.superseded.lock();
+            let found = superseded.iter().rfind(|(name, row)| *name == entry.key && is_it(row));
+            found.map(|(_, row)| row.clone())
+        })?;
+        Some(accepted(&row, self.log.body(&row).await.ok()?).ok()?.value)
+    }
+
+    /// Drops what it has accepted under `ballot` and any promise, as far as they are from before
+    /// `epoch`, which must still be current. Ballots that old are refused anyway.
+    pub async fn forget(
+        &self,
+        epoch: Epoch,
+        name: Bytes,
+        ballot: Option<Ballot>,
+    ) -> io::Result<()> {
+        let (_held, ring) = self.view.hold().await;
+        let _lock = self.lock_of(&name).lock().await;
+        let (Acceptor { promised, accepted }, _) = self.acceptor(&name).await?;
+        let is_old = |kept: Ballot| kept != Ballot::default() && kept.epoch < epoch;
+        let removals = [
+            is_old(promised).then(|| Record::removal(Space::Promised, &name)),
+            (is_old(accepted) && Some(accepted) == ballot)
+                .then(|| Record::removal(Space::Accepted, &name)),
+        ];
+        let removals: Vec<_> = removals.into_iter().flatten().collect();
+        if ring.epoch != epoch || removals.is_empty() {
+            Ok(())
+        } else {
+            self.log.put(removals).await
+        }
     }
 
     /// Runs `work` only if `epoch` is current, and keeps it current meanwhile. So a survey in a
@@ -124,32 +217,42 @@ impl Home {
             Ask::Peek => None,
             _ => Some(self.lock_of(&name).lock().await),
         };
-        let names = [Space::Promised, Space::Accepted].map(|space| (space, name.clone()));
-        let mut rows = self.log.find_all(names.into()).await?.into_iter();
-        let promised = rows.next().flatten().map(|row| codec::decode(&row.note)).transpose()?;
-        let stored = rows.next().flatten().map(with_gist).transpose()?;
-        let acceptor = Acceptor {
-            promised: promised.unwrap_or_default(),
-            accepted: stored.as_ref().map(|(gist, _)| gist.ballot).unwrap_or_default(),
-        };
-
+        let (acceptor, stored) = self.acceptor(&name).await?;
         let accepted = match acceptor.step(ask) {
             Effect::Refuse { outbid_by } => return Ok(Verdict::Outbid(outbid_by)),
-            Effect::Report => self.load(stored).await?,
+            Effect::Report => self.load(&name, stored).await?,
             Effect::PromiseAndReport(ballot) => {
                 self.highest_round.fetch_max(ballot.round, atomic::Ordering::Relaxed);
-                self.log
-                    .put(Record::new(Space::Promised, &name).note(codec::encode(&ballot)))
-                    .await?;
-                self.load(stored).await?
+                self.log.put([Record::new(Space::Promised, &name).note(&ballot)]).await?;
+                self.load(&name, stored).await?
             }
             Effect::Accept(Accepted { ballot, value: Value { revision, summary, body } }) => {
-                let gist = codec::encode(&Gist { ballot, revision, summary });
-                self.log.put(Record::new(Space::Accepted, &name).note(gist).body(body)).await?;
+                let gist = Gist { ballot, revision, summary };
+                let acceptance = Record::new(Space::Accepted, &name).note(&gist).body(body);
+                // It is at least as high as the promise, and stands for it from now on.
+                self.log.put([acceptance, Record::removal(Space::Promised, &name)]).await?;
+                self.board.head_changed_here(&name);
+                let mut superseded = self.superseded.lock();
+                superseded.extend(stored.map(|row| (name, row)));
+                if superseded.len() > MAX_SUPERSEDED {
+                    superseded.pop_front();
+                }
                 None
             }
         };
         Ok(Verdict::Answer(Report { accepted, clock: self.rpc.env.now() }))
+    }
+
+    async fn acceptor(&self, name: &Bytes) -> io::Result<(Acceptor, Option<Row>)> {
+        let names = [Space::Promised, Space::Accepted].map(|space| (space, name.clone()));
+        let mut rows = self.log.find_all(&names).await?.into_iter();
+        let (promised, stored) = (rows.next().flatten(), rows.next().flatten());
+        let gist = stored.as_ref().map(Row::note::<Gist>).transpose()?;
+        let acceptor = Acceptor {
+            promised: promised.map(|row| row.note()).transpose()?.unwrap_or_default(),
+            accepted: gist.map(|gist| gist.ballot).unwrap_or_default(),
+        };
+        Ok((acceptor, stored))
     }
 
     fn lock_of(&self, name: &[u8]) -> &Mutex<()> {
@@ -157,10 +260,13 @@ impl Home {
         &self.key_locks[usize::from(u16::from_be_bytes([high, low])) % KEY_LOCKS]
     }
 
-    async fn load(&self, stored: Option<(Gist, Row)>) -> io::Result<Option<Accepted>> {
-        let Some((Gist { ballot, revision, summary }, row)) = stored else { return Ok(None) };
-        let value = Value { revision, summary, body: self.log.body(&row).await? };
-        Ok(Some(Accepted { ballot, value }))
+    async fn load(&self, name: &[u8], stored: Option<Row>) -> io::Result<Option<Accepted>> {
+        let Some(row) = stored else { return Ok(None) };
+        match self.log.body(&row).await {
+            Ok(body) => accepted(&row, body).map(Some),
+            // Cleaning may just have moved it.
+            Err(_) => self.accepted(name).await.inspect_err(|_| self.board.suspect_the_log()),
+        }
     }
 
     async fn survey(
@@ -171,11 +277,12 @@ impl Home {
         // Rings are registers too, and their names sort before every path.
         let paths = KeyRange { start: paths.start.max("/".into()), ..paths };
         let rows = self.log.scan(Space::Accepted, &paths, limit.min(MAX_SURVEY_ROWS)).await?;
-        let gists = rows.into_iter().map(|(name, row)| Ok((name, with_gist(row)?.0)));
+        let gists = rows.into_iter().map(|(name, row)| Ok((name, row.note()?)));
         gists.collect::<io::Result<_>>().map(Verdict::Answer)
     }
 }
 
-fn with_gist(row: Row) -> io::Result<(Gist, Row)> {
-    Ok((codec::decode(&row.note)?, row))
+fn accepted(row: &Row, body: Bytes) -> io::Result<Accepted> {
+    let Gist { ballot, revision, summary } = row.note()?;
+    Ok(Accepted { ballot, value: Value { revision, summary, body } })
 }

@@ -11,6 +11,7 @@ mod acceptor;
 mod canvass;
 mod home;
 mod proposer;
+mod purge;
 mod survey;
 
 use bytes::Bytes;
@@ -20,8 +21,9 @@ use serde::{Deserialize, Serialize};
 #[cfg(test)]
 pub(crate) use self::home::{Round, Verdict};
 pub use self::{
-    home::Home,
-    proposer::{Clocks, Prepared, Registers},
+    home::{Gist, Home},
+    proposer::{Clocks, Reading, Registers},
+    purge::Laggard,
 };
 use crate::{
     FilePath, Ring,
@@ -37,9 +39,9 @@ pub enum Key {
 
 impl Key {
     /// Its name in the log. A path starts with `/`, and is its own name in the catalog too.
-    fn name(&self) -> Bytes {
+    pub fn name(&self) -> Bytes {
         match self {
-            Self::Head(path) => Bytes::copy_from_slice(path.as_str().as_bytes()),
+            Self::Head(path) => path.name(),
             Self::RingAfter(epoch) => [&b"#"[..], &epoch.0.to_be_bytes()].concat().into(),
         }
     }
@@ -58,7 +60,7 @@ impl Key {
 /// of old ballots, and must still end up above them all.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ballot {
-    epoch: Epoch,
+    pub epoch: Epoch,
     round: u64,
     /// Random for each attempt, so that no two share a ballot and none has to remember its last.
     nonce: u64,
@@ -68,7 +70,7 @@ pub struct Ballot {
 pub struct Value {
     /// Higher in every value that is derived from this one.
     pub revision: Revision,
-    /// What the catalog shows of it.
+    /// What the catalog shows of it. It is empty for a tombstone.
     pub summary: Bytes,
     pub body: Bytes,
 }
@@ -81,6 +83,6 @@ impl Value {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Accepted {
-    ballot: Ballot,
-    value: Value,
+    pub ballot: Ballot,
+    pub value: Value,
 }

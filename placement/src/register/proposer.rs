@@ -10,6 +10,7 @@ use std::{
 };
 
 use dunlin_gossip::{NodeId, Rpc, codec, seam::Timestamp};
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{
@@ -19,9 +20,10 @@ use super::{
     home::{Report, Round},
 };
 use crate::{
-    Error, Result, Ring,
+    Copies, Error, Result, Ring,
     log::Log,
     ring::{Quorum, View, is_well_spread},
+    upkeep::Board,
 };
 
 /// How long rival proposers are fought before the caller is told.
@@ -31,6 +33,9 @@ const SPREAD_PATIENCE: Duration = Duration::from_millis(500);
 /// How long a read waits for more homes to agree before it takes the full round.
 pub(super) const AGREEMENT_PATIENCE: Duration = Duration::from_millis(20);
 
+/// Two clocks that differ by more than this wait for a third.
+const CLOCK_TOLERANCE: Duration = Duration::from_secs(10);
+
 #[derive(Clone)]
 pub struct Registers {
     pub(super) rpc: Rpc,
@@ -39,12 +44,33 @@ pub struct Registers {
     highest_round: Arc<AtomicU64>,
 }
 
-/// The wall clocks of a majority. Whoever expires things by the earliest, and dates them by the
-/// latest, expires nothing early however wrong a minority's clocks are.
-#[derive(Debug, Clone, Copy)]
+/// The middle of a majority's wall clocks: two readings, if their number is even. Whoever dates
+/// things by the later and expires them by the earlier expires nothing early for one wrong clock.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Clocks {
     pub earliest: Timestamp,
     pub latest: Timestamp,
+}
+
+impl Clocks {
+    fn of(reports: &BTreeMap<NodeId, Report>) -> Self {
+        let mut times: Vec<_> = reports.values().map(|report| report.clock).collect();
+        times.sort();
+        let at = |rank: usize| times.get(rank).copied().unwrap_or_default();
+        Self { earliest: at(times.len().saturating_sub(1) / 2), latest: at(times.len() / 2) }
+    }
+
+    fn agree(self) -> bool {
+        self.earliest.until(self.latest) < CLOCK_TOLERANCE
+    }
+}
+
+/// A register's value, and what it was read in.
+#[derive(Clone)]
+pub struct Reading {
+    pub value: Option<Value>,
+    pub ring: Arc<Ring>,
+    pub clocks: Clocks,
 }
 
 /// A majority's promise. It serves one accept, in the epoch that granted it.
@@ -53,8 +79,7 @@ pub struct Prepared {
     ballot: Ballot,
     quorum: Quorum,
     /// Possibly not yet chosen: nothing may be concluded from it until an accept succeeds.
-    pub current: Option<Value>,
-    pub clocks: Clocks,
+    pub current: Reading,
 }
 
 /// Paces the attempts at one change, and bounds them.
@@ -90,8 +115,8 @@ impl Registers {
     }
 
     /// Makes this node a home too.
-    pub fn serve(&self, log: Log) {
-        Home::serve(self.rpc.clone(), self.view.clone(), log, self.highest_round.clone());
+    pub fn serve(&self, log: Log, board: Arc<Board>) -> Home {
+        Home::serve(self.rpc.clone(), self.view.clone(), log, board, self.highest_round.clone())
     }
 
     pub fn attempts(&self) -> Attempts<'_> {
@@ -102,22 +127,19 @@ impl Registers {
         Canvass::begin(&self.rpc, &self.view, &quorum.nodes, round)
     }
 
-    pub async fn prepare(&self, ring: &Ring, key: &Key) -> Result<Prepared, Setback> {
+    pub async fn prepare(&self, ring: &Arc<Ring>, key: &Key) -> Result<Prepared, Setback> {
         let round = self.highest_round.fetch_add(1, Ordering::Relaxed) + 1;
         let ballot = Ballot { epoch: ring.epoch, round, nonce: self.rpc.env.random() };
         let (key, quorum) = (key.clone(), key.quorum(ring));
         let round = Round { epoch: ring.epoch, key: key.clone(), ask: Ask::Prepare(ballot) };
         let mut promises = self.canvass(&quorum, round);
         promises.until(|answered| quorum.is_met(answered)).await?;
+        promises.linger(SPREAD_PATIENCE, |answers| Clocks::of(answers).agree()).await?;
 
-        let times = || promises.answers.values().map(|report| report.clock);
-        let clocks = Clocks {
-            earliest: times().min().unwrap_or_default(),
-            latest: times().max().unwrap_or_default(),
-        };
+        let clocks = Clocks::of(&promises.answers);
         let accepted = promises.answers.into_values().filter_map(|report| report.accepted);
-        let current = accepted.max_by_key(|accepted| accepted.ballot).map(|latest| latest.value);
-        Ok(Prepared { key, ballot, quorum, current, clocks })
+        let value = accepted.max_by_key(|accepted| accepted.ballot).map(|latest| latest.value);
+        Ok(Prepared { key, ballot, quorum, current: Reading { value, ring: ring.clone(), clocks } })
     }
 
     /// On success `value` is chosen. On failure it may be, or may yet be.
@@ -131,7 +153,7 @@ impl Registers {
         // A majority may be two nodes of three, or lie in one zone. G1 asks more when it can be had.
         let well_spread = |answers: &BTreeMap<NodeId, Report>| {
             let holders = quorum.nodes.iter().filter(|node| answers.contains_key(&node.id()));
-            is_well_spread(holders, &quorum.nodes)
+            is_well_spread(Copies::default(), holders, &quorum.nodes)
         };
         if acceptances.linger(SPREAD_PATIENCE, well_spread).await? {
             acceptances.doubt_the_silent();
@@ -140,17 +162,37 @@ impl Registers {
     }
 
     /// The chosen value, at least as new as any that was chosen before this call.
-    pub async fn read(&self, key: &Key) -> Result<Option<Value>> {
+    pub async fn read(&self, key: &Key) -> Result<Reading> {
         let mut attempts = self.attempts();
         loop {
             match self.try_read(&self.view.ring(), key).await {
-                Ok(value) => return Ok(value),
+                Ok(reading) => return Ok(reading),
                 Err(setback) => attempts.after(setback).await?,
             }
         }
     }
 
-    async fn try_read(&self, ring: &Ring, key: &Key) -> Result<Option<Value>, Setback> {
+    /// Like a read, but always by a full round, which leaves the value on every home that answers.
+    pub async fn spread(&self, key: &Key) -> Result<Reading> {
+        let mut attempts = self.attempts();
+        loop {
+            match self.choose_again(&self.view.ring(), key).await {
+                Ok(reading) => return Ok(reading),
+                Err(setback) => attempts.after(setback).await?,
+            }
+        }
+    }
+
+    async fn choose_again(&self, ring: &Arc<Ring>, key: &Key) -> Result<Reading, Setback> {
+        let prepared = self.prepare(ring, key).await?;
+        let current = prepared.current.clone();
+        if let Some(value) = &current.value {
+            self.accept(prepared, value.clone()).await?;
+        }
+        Ok(current)
+    }
+
+    async fn try_read(&self, ring: &Arc<Ring>, key: &Key) -> Result<Reading, Setback> {
         let quorum = key.quorum(ring);
         let mut peeks =
             self.canvass(&quorum, Round { epoch: ring.epoch, key: key.clone(), ask: Ask::Peek });
@@ -162,28 +204,24 @@ impl Registers {
         };
         peeks.linger(AGREEMENT_PATIENCE, |answers| agreed(answers).is_some()).await?;
         if let Some(witness) = agreed(&peeks.answers) {
+            let clocks = Clocks::of(&peeks.answers);
             let accepted = peeks.answers.remove(&witness).and_then(|report| report.accepted);
-            return Ok(accepted.map(|accepted| accepted.value));
+            let value = accepted.map(|accepted| accepted.value);
+            return Ok(Reading { value, ring: ring.clone(), clocks });
         }
-
         // Nobody may be shown a value that could still be lost, so choose it first.
-        let prepared = self.prepare(ring, key).await?;
-        let current = prepared.current.clone();
-        if let Some(value) = &current {
-            self.accept(prepared, value.clone()).await?;
-        }
-        Ok(current)
+        self.choose_again(ring, key).await
     }
 
     /// Has the members of `ring` decide what follows it, and returns the newest ring known then.
     /// That is `proposal` unless a rival's came first.
-    pub async fn decide(&self, ring: &Ring, proposal: Ring) -> Result<Arc<Ring>> {
+    pub async fn decide(&self, ring: &Arc<Ring>, proposal: Ring) -> Result<Arc<Ring>> {
         let proposal = Value { body: codec::encode(&proposal), ..Value::default() };
         let mut attempts = self.attempts();
         while self.view.ring().epoch == ring.epoch {
             let attempt = async {
                 let prepared = self.prepare(ring, &Key::RingAfter(ring.epoch)).await?;
-                let value = prepared.current.clone().unwrap_or_else(|| proposal.clone());
+                let value = prepared.current.value.clone().unwrap_or_else(|| proposal.clone());
                 self.accept(prepared, value.clone()).await.map(|()| value)
             };
             match attempt.await {

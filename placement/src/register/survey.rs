@@ -16,7 +16,7 @@ use super::{
     proposer::{AGREEMENT_PATIENCE, agreed},
 };
 use crate::{
-    Error, Result, Ring,
+    Error, FilePath, Result, Ring,
     ring::{HOMES, RegisterArc},
 };
 
@@ -35,6 +35,8 @@ struct Undecided {
     name: Bytes,
     highest: Revision,
     is_moving: bool,
+    /// Homes differ only in whether they have purged it yet.
+    is_absent: bool,
 }
 
 impl Registers {
@@ -76,6 +78,9 @@ impl Registers {
                         name: name.clone(),
                         highest,
                         is_moving: homes.is_moving(),
+                        is_absent: held.values().filter_map(|rows| rows.get(name)).all(|gist| {
+                            gist.is_tombstone() && gist.revision < ring.floor.revision()
+                        }),
                     });
                 }
             }
@@ -87,16 +92,20 @@ impl Registers {
     /// Reads each register, which leaves its value on a quorum of its homes.
     async fn settle(&self, registers: Vec<Undecided>) -> Result<Vec<CatalogEntry>> {
         let settle = |Undecided { name, .. }| async move {
-            let key = Key::Head(String::from_utf8_lossy(&name).parse()?);
-            Ok::<_, Error>(self.read(&key).await?.map(|value| value.catalog_entry(&key)))
+            let key = Key::Head(FilePath::of_name(&name)?);
+            Ok::<_, Error>(self.read(&key).await?.value.map(|value| value.catalog_entry(&key)))
         };
         let settled = stream::iter(registers).map(settle).buffer_unordered(SETTLED_AT_ONCE);
         Ok(settled.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
     }
 
-    /// Puts into `catalog` everything that was chosen for the front of `paths` before this call,
-    /// and returns the rest of the range.
-    pub async fn catch_up(&self, catalog: &Catalog, paths: KeyRange) -> Result<Option<KeyRange>> {
+    /// Everything that was chosen for the front of `paths` before this call, in order, and the
+    /// rest of the range. `catalog` only saves rounds: an entry that no home has is not believed.
+    pub async fn list(
+        &self,
+        catalog: &Catalog,
+        paths: KeyRange,
+    ) -> Result<(Vec<CatalogEntry>, Option<KeyRange>)> {
         let mut attempts = self.attempts();
         let Findings { mut chosen, mut undecided, rest } = loop {
             match self.survey(&self.view.ring(), paths.clone()).await {
@@ -104,17 +113,26 @@ impl Registers {
                 Err(setback) => attempts.after(setback).await?,
             }
         };
+        undecided.retain(|register| !register.is_absent);
         // Homes differ after any of them has been down. If the catalog is as new as all of them,
         // there is nothing to find out.
         let known = catalog.get(undecided.iter().map(|register| register.name.clone()).collect());
-        let known: BTreeMap<_, _> =
-            known.await?.into_iter().map(|entry| (entry.key, entry.revision)).collect();
+        let mut known: BTreeMap<_, _> = known
+            .await
+            .unwrap_or_default()
+            .into_iter()
+            .map(|entry| (entry.key.clone(), entry))
+            .collect();
         undecided.retain(|register| {
-            known.get(&register.name).is_none_or(|known| *known < register.highest)
+            let known =
+                known.remove(&register.name).filter(|known| known.revision >= register.highest);
+            known.map(|known| chosen.push(known)).is_none()
         });
-        chosen.extend(self.settle(undecided).await?);
-        catalog.merge(chosen).await?;
-        Ok(rest)
+        let settled = self.settle(undecided).await?;
+        catalog.merge(settled.clone()).await.ok();
+        chosen.extend(settled);
+        chosen.sort();
+        Ok((chosen, rest))
     }
 
     /// Makes sure that the registers at the front of `paths` are on a majority of their new homes

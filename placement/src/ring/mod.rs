@@ -1,10 +1,11 @@
 //! Who belongs to the swarm, and what each member is home to.
 //!
-//! A [`Ring`] is one numbered epoch. A join takes two: in the first, registers need a majority of
-//! their old homes and of their new ones, while the old members hand every key over; the second
-//! settles the change, or abandons it if a newcomer was lost.
+//! A [`Ring`] is one numbered epoch. A join or a removal takes two: in the first, registers need a
+//! majority of their old homes and of their new ones, while the old members hand every key over;
+//! the second settles the change, or abandons it if a newcomer was lost. Extents follow by repair.
 
 mod change;
+mod operator;
 mod quorum;
 mod ranking;
 pub(crate) mod steward;
@@ -12,15 +13,16 @@ mod view;
 
 use std::fmt;
 
-use dunlin_gossip::{Contact, NodeId};
+use dunlin_gossip::{Contact, NodeId, Revision};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
-    quorum::{COPIES, Quorum, is_well_spread},
+    change::Application,
+    quorum::{Quorum, is_well_spread},
     ranking::{ExtentArc, RegisterArc},
     view::{Tell, View},
 };
-use crate::Settings;
+use crate::{Generation, Settings, Version};
 
 /// How many nodes keep a register: enough for a majority to outlive any two.
 pub(crate) const HOMES: usize = 5;
@@ -32,6 +34,12 @@ impl Epoch {
     pub(crate) fn next(self) -> Self {
         Self(self.0 + 1)
     }
+
+    /// Every head that is written in this epoch, or a later one, gets a revision above this.
+    /// So revisions keep rising even for a path whose tombstone has been purged.
+    pub(crate) fn first_revision(self) -> Revision {
+        Revision(self.0 << 32)
+    }
 }
 
 impl fmt::Display for Epoch {
@@ -40,15 +48,60 @@ impl fmt::Display for Epoch {
     }
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Standing {
+    Full,
+    /// It takes no more extents, and is removed when it has handed its own on.
+    Leaving,
+    /// It is being removed.
+    Gone,
+    /// The same, and majorities no longer wait for it: what only it knew is lost.
+    WrittenOff,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
     pub contact: Contact,
     pub zone: String,
     /// Its share of extents is in proportion to this.
     pub capacity_bytes: u64,
+    pub standing: Standing,
+    /// The epoch that admitted it.
+    pub(crate) since: Epoch,
+}
+
+/// What a path with no head inherits from all the tombstones that may have been purged.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Floor {
+    /// They were all last written before this epoch.
+    pub epoch: Epoch,
+    pub generation: Generation,
+    pub version: Version,
+}
+
+impl Floor {
+    pub fn revision(self) -> Revision {
+        self.epoch.first_revision()
+    }
+
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            epoch: self.epoch.max(other.epoch),
+            generation: self.generation.max(other.generation),
+            version: self.version.max(other.version),
+        }
+    }
 }
 
 impl Member {
+    pub(crate) fn new(contact: Contact, zone: String, capacity_bytes: u64) -> Self {
+        Self { contact, zone, capacity_bytes, standing: Standing::Full, since: Epoch(1) }
+    }
+
+    pub(crate) fn takes_extents(&self) -> bool {
+        self.standing == Standing::Full
+    }
+
     pub fn id(&self) -> NodeId {
         self.contact.id
     }
@@ -63,6 +116,11 @@ pub struct Ring {
     /// The members that there will be if the change in progress settles.
     pub next: Option<Vec<Member>>,
     pub settings: Settings,
+    pub(crate) floor: Floor,
+    /// Nodes that were removed or replaced on purpose, and may not return. Newest last.
+    pub(crate) barred: Vec<NodeId>,
+    /// Heads may have been lost to a forced removal, and nothing is deleted until fsck has run.
+    pub awaits_fsck: bool,
 }
 
 impl Ring {
@@ -78,6 +136,15 @@ impl Ring {
         self.members.iter().chain(self.joiners())
     }
 
+    /// Whether no node is joining or leaving.
+    pub fn is_settled(&self) -> bool {
+        self.next.is_none() && self.members.iter().all(Member::takes_extents)
+    }
+
+    pub(crate) fn has_removed(&self, id: NodeId) -> bool {
+        self.barred.contains(&id) && self.member(id).is_none()
+    }
+
     /// The members in the order that work named `key` should try them.
     pub fn rank_for(&self, key: &[u8]) -> Vec<Contact> {
         contacts(ranking::for_register(&self.members, RegisterArc::of(key)))
@@ -85,8 +152,12 @@ impl Ring {
 
     /// The order in which an extent's copies are placed, and looked for.
     /// A joiner holds none until it has settled, since its join may yet be abandoned.
+    /// Those that are leaving come last, and are only read from.
     pub(crate) fn holders(&self, arc: ExtentArc) -> Vec<&Member> {
-        ranking::for_extent(&self.members, arc)
+        let mut ranked =
+            ranking::for_extent(self.members.iter().filter(|m| m.takes_extents()), arc);
+        ranked.extend(self.members.iter().filter(|member| !member.takes_extents()));
+        ranked
     }
 
     pub(crate) fn homes(&self, arc: RegisterArc) -> Quorum {
@@ -107,5 +178,5 @@ pub(crate) fn contacts<'a>(members: impl IntoIterator<Item = &'a Member>) -> Vec
 #[cfg(test)]
 pub(crate) fn test_member(id: u64, zone: &str, capacity_bytes: u64) -> Member {
     let address = format!("node{id}:7400").parse().unwrap();
-    Member { contact: Contact { id: NodeId(id), address }, zone: zone.into(), capacity_bytes }
+    Member::new(Contact { id: NodeId(id), address }, zone.into(), capacity_bytes)
 }

@@ -1,30 +1,31 @@
 use dunlin_gossip::NodeId;
 
-use super::Member;
-
-/// How many nodes an acknowledged write should be on (G1).
-pub const COPIES: usize = 3;
+use super::{Member, Standing};
+use crate::Copies;
 
 /// The nodes that a round asks, and which of their answers are enough: a majority of each group.
 /// There is one group, or during a ring change two: the old homes and the new.
 #[derive(Debug, Clone)]
 pub struct Quorum {
     pub nodes: Vec<Member>,
-    groups: Vec<Vec<NodeId>>,
+    /// Each with the number of answers that it needs.
+    groups: Vec<(Vec<NodeId>, usize)>,
 }
 
 impl Quorum {
     pub fn of<'a>(groups: impl IntoIterator<Item = impl IntoIterator<Item = &'a Member>>) -> Self {
         let mut quorum = Self { nodes: Vec::new(), groups: Vec::new() };
         for group in groups {
-            let mut ids = Vec::new();
-            for member in group {
+            let (group, mut ids): (Vec<_>, _) = (group.into_iter().collect(), Vec::new());
+            let majority = group.len() / 2 + 1;
+            for member in group.into_iter().filter(|m| m.standing != Standing::WrittenOff) {
                 ids.push(member.id());
                 if !quorum.nodes.iter().any(|node| node.id() == member.id()) {
                     quorum.nodes.push(member.clone());
                 }
             }
-            quorum.groups.push(ids);
+            // Where a majority has been written off, all who are left must answer.
+            quorum.groups.push((ids.clone(), majority.min(ids.len())));
         }
         quorum
     }
@@ -35,29 +36,32 @@ impl Quorum {
 
     /// How many of the nodes that count could be lost with the quorum still met.
     pub fn spare(&self, counts: impl Fn(NodeId) -> bool) -> Option<usize> {
-        let spare = |group: &Vec<NodeId>| {
-            group.iter().filter(|id| counts(**id)).count().checked_sub(group.len() / 2 + 1)
+        let spare = |(group, needed): &(Vec<NodeId>, usize)| {
+            group.iter().filter(|id| counts(**id)).count().checked_sub(*needed)
         };
         self.groups.iter().map(spare).min().flatten()
     }
 
     /// Whether a change in progress gives these registers other homes.
     pub fn is_moving(&self) -> bool {
-        self.groups.iter().any(|group| group.len() != self.nodes.len())
+        self.groups.iter().any(|(group, _)| group.len() != self.nodes.len())
     }
 }
 
-/// Whether copies on `holders` are all that G1 asks for: three, in two zones, as far as
+/// Whether copies on `holders` are all that G1 asks for: enough, in two zones, as far as
 /// `candidates` could ever give that.
 pub fn is_well_spread<'a>(
+    copies: Copies,
     holders: impl IntoIterator<Item = &'a Member>,
     candidates: impl IntoIterator<Item = &'a Member>,
 ) -> bool {
-    fn spread<'a>(nodes: impl IntoIterator<Item = &'a Member>) -> (usize, bool) {
-        let zones: Vec<_> = nodes.into_iter().map(|node| &node.zone).collect();
-        (zones.len().min(COPIES), zones.iter().any(|zone| *zone != zones[0]))
-    }
-    spread(holders) == spread(candidates)
+    let spread = |nodes: Vec<&Member>| {
+        let has_two_zones = copies.count() > 1 && nodes.iter().any(|n| n.zone != nodes[0].zone);
+        (nodes.len().min(copies.count()), has_two_zones)
+    };
+    let (held, possible) =
+        (spread(holders.into_iter().collect()), spread(candidates.into_iter().collect()));
+    held.0 >= possible.0 && held.1 >= possible.1
 }
 
 #[cfg(test)]
@@ -78,6 +82,8 @@ mod tests {
     fn three_copies_in_one_zone_are_enough_only_when_there_is_no_other() {
         let nodes =
             [(1, "a"), (2, "a"), (3, "a"), (4, "b")].map(|(id, zone)| test_member(id, zone, 1));
+        let is_well_spread =
+            |holders: &[Member], all: &[Member]| is_well_spread(Copies::default(), holders, all);
         assert!(is_well_spread(&nodes[..3], &nodes[..3]) && is_well_spread(&nodes[1..], &nodes));
         assert!(!is_well_spread(&nodes[..3], &nodes) && !is_well_spread(&nodes[2..], &nodes));
     }

@@ -25,7 +25,10 @@ impl RegisterArc {
     }
 }
 
-pub fn for_extent(members: &[Member], arc: ExtentArc) -> Vec<&Member> {
+pub fn for_extent<'a>(
+    members: impl IntoIterator<Item = &'a Member>,
+    arc: ExtentArc,
+) -> Vec<&'a Member> {
     rank(members, u64::from(arc.0), |member| (member.capacity_bytes >> 20).max(1))
 }
 
@@ -36,12 +39,16 @@ pub fn for_register(members: &[Member], arc: RegisterArc) -> Vec<&Member> {
 
 /// Members race: each draws an exponential time, divided by its weight. Then every zone's first
 /// comes before any zone's second, so the first ranks are in as many zones as there are.
-fn rank(members: &[Member], arc: u64, weight: impl Fn(&Member) -> u64) -> Vec<&Member> {
+fn rank<'a>(
+    members: impl IntoIterator<Item = &'a Member>,
+    arc: u64,
+    weight: impl Fn(&Member) -> u64,
+) -> Vec<&'a Member> {
     let salt = mix(arc);
     let time = |member: &Member| {
         (u128::from(negative_log2(mix(salt ^ member.id().0))) << 64) / u128::from(weight(member))
     };
-    let mut ranked: Vec<_> = members.iter().collect();
+    let mut ranked: Vec<_> = members.into_iter().collect();
     ranked.sort_by_cached_key(|member| (time(member), member.id()));
 
     let mut seen_in_zone = BTreeMap::<&str, usize>::new();
@@ -85,8 +92,9 @@ mod tests {
     use proptest::{collection::btree_map, prelude::*};
 
     use super::*;
-    use crate::ring::{COPIES, HOMES, test_member};
+    use crate::ring::{HOMES, test_member};
 
+    const COPIES: usize = 3;
     const GIB: u64 = 1 << 30;
 
     fn ids(ranked: &[&Member], count: usize) -> Vec<u64> {

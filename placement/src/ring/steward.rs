@@ -4,12 +4,13 @@
 use std::{sync::Arc, time::Duration};
 
 use dunlin_gossip::{Call, Mailbox, NodeId, Rpc, Supervisor, seam::KeyRange};
+use futures::FutureExt;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use serde::{Deserialize, Serialize};
 use tokio::{task::JoinHandle, time::Instant};
 
-use super::{Epoch, Member, Ring, View, contacts};
-use crate::{Error, Result, register::Registers};
+use super::{Application, Epoch, Member, Ring, Standing, View, contacts};
+use crate::{Error, Result, register::Registers, status, upkeep::Board};
 
 const TICK: Duration = Duration::from_secs(1);
 /// Lets nodes that were started together join in one change.
@@ -25,7 +26,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Asks to be part of the next change. It is repeated until the joiner sees itself in the ring.
 #[derive(Serialize, Deserialize)]
-struct Join(Member);
+struct Join(Application);
 
 impl Call for Join {
     const METHOD: &'static str = "ring.join";
@@ -39,16 +40,17 @@ pub struct Steward {
     pub registers: Registers,
     /// This node as it is now, which the ring may not yet reflect.
     pub me: Member,
+    pub board: Arc<Board>,
 }
 
 pub enum Event {
-    Join(Member, RpcReplyPort<()>),
+    Join(Application, RpcReplyPort<()>),
     Tick,
     Act,
 }
 
 pub struct Agenda {
-    waiting: Vec<Member>,
+    waiting: Vec<Application>,
     /// The current epoch, and when this node first saw it.
     epoch_since: (Epoch, Instant),
     work: Option<JoinHandle<Option<()>>>,
@@ -60,7 +62,7 @@ impl Steward {
         self.rpc.router.on(
             &service,
             async |(view, mailbox): (View, Mailbox<Event>), Join(joiner)| {
-                view.ring().check_joiner(&joiner)?;
+                view.ring().check(&joiner)?;
                 mailbox.ask(|noted| Event::Join(joiner, noted)).await?;
                 Ok(view.ring())
             },
@@ -76,8 +78,14 @@ impl Steward {
     }
 
     /// Returns once this node is a settled member.
-    pub async fn join(&self) -> Result<()> {
-        let mut last_progress = Instant::now();
+    pub async fn join(&self, replaces: Option<NodeId>) -> Result<()> {
+        let replaced = replaces.and_then(|id| Some(self.view.ring().member(id)?.contact.clone()));
+        let replaced_is_up = match &replaced {
+            Some(old) => status::answers(&self.rpc, old).await,
+            None => false,
+        };
+        let application = Join(Application { member: self.me.clone(), replaces, replaced_is_up });
+        let (began, mut last_progress) = (Instant::now(), Instant::now());
         loop {
             let ring = self.view.ring();
             if ring.member(self.me.id()).is_some() {
@@ -88,10 +96,18 @@ impl Steward {
                 let cause = "a majority of the swarm's members must be up to admit a node";
                 return Err(Error::Unavailable(cause.into()));
             }
-            if let Some(member) = self.rpc.peers.live_first(contacts(&ring.members)).first() {
-                match self.rpc.call(member, &Join(self.me.clone()), CALL_TIMEOUT).await {
+            let sponsors = ring.members.iter().filter(|member| Some(member.id()) != replaces);
+            let sponsors = self.rpc.peers.live_first(contacts(sponsors));
+            // The first, so that joiners meet there, but in time any: it may be cut off.
+            let is_early = began.elapsed() < 2 * ABANDON_AFTER;
+            if let Some(member) =
+                if is_early { sponsors.first() } else { self.rpc.env.pick(&sponsors) }
+            {
+                match self.rpc.call(member, &application, CALL_TIMEOUT).await {
                     Ok(Ok(ring)) => self.view.adopt(ring).await?,
-                    Ok(Err(refusal @ Error::Failed(_))) => return Err(refusal),
+                    Ok(Err(
+                        refusal @ (Error::Failed(_) | Error::Invalid(_) | Error::Removed(_)),
+                    )) => return Err(refusal),
                     Ok(Err(_)) | Err(_) => {}
                 }
             }
@@ -111,30 +127,70 @@ impl Steward {
         if agenda.epoch_since.0 != ring.epoch {
             agenda.epoch_since = (ring.epoch, Instant::now());
         }
-        let Some(listed) = ring.member(self.me.id()) else { return };
         if agenda.work.as_ref().is_some_and(|work| !work.is_finished()) {
             return;
         }
-        let proposal = if *listed != self.me {
-            Some(ring.with_details_of(&self.me))
-        } else if ring.next.is_none() {
-            ring.admitting(&std::mem::take(&mut agenda.waiting))
+        let (steward, age) = (self.clone(), agenda.epoch_since.1.elapsed());
+        let work = if ring.has_removed(self.me.id()) {
+            return self.board.end(Error::removed(self.me.id()));
+        } else if ring.member(self.me.id()).is_none() {
+            if !self.board.has_joined() {
+                return;
+            }
+            // It was evicted, and is welcome back with its extents.
+            async move { steward.join(None).await }.boxed()
+        } else if let Some(proposal) = self.proposal(&ring, age, &mut agenda.waiting) {
+            async move { steward.advance(ring, Some(proposal)).await }.boxed()
+        } else if ring.next.is_some() && self.is_my_turn(&ring, age) {
+            async move { steward.advance(ring, None).await }.boxed()
         } else {
-            None
+            return;
         };
-        let finishes =
-            ring.next.is_some() && self.is_my_turn(&ring, agenda.epoch_since.1.elapsed());
-        if proposal.is_some() || finishes {
-            let steward = self.clone();
-            agenda.work = Some(self.rpc.env.spawn(async move {
-                if let Err(error) = steward.advance(ring, proposal).await {
-                    tracing::warn!(%error, "the ring cannot change for now");
-                }
-            }));
+        let warn = |error| tracing::warn!(%error, "the ring cannot change for now");
+        agenda.work = Some(self.rpc.env.spawn(work.map(move |ended| ended.unwrap_or_else(warn))));
+    }
+
+    /// What this member wants to follow `ring`, which it has known for `age`.
+    fn proposal(&self, ring: &Ring, age: Duration, waiting: &mut Vec<Application>) -> Option<Ring> {
+        let (listed, peers) = (ring.member(self.me.id())?, &self.rpc.peers);
+        if (&listed.contact, listed.capacity_bytes) != (&self.me.contact, self.me.capacity_bytes) {
+            return Some(ring.with_details_of(&self.me));
+        } else if ring.next.is_some() {
+            return None;
         }
+        let is_up = |id| !peers.doubts(id);
+        let has_applicants = !waiting.is_empty();
+        // A removal that could not end would only be begun and abandoned for ever.
+        let can_remove =
+            |change: &Ring| self.is_my_turn(ring, age) && change.has_every_majority(is_up);
+        let change = ring.changing(&std::mem::take(waiting));
+        if let Some(change) = change.filter(|change| has_applicants || can_remove(change)) {
+            return Some(change);
+        }
+        if listed.standing == Standing::Leaving && self.board.is_drained_in(ring.epoch) {
+            return Some(ring.demoting(listed.id(), Standing::Gone, true));
+        }
+        let evicted = ring.members.iter().find(|member| {
+            member.standing < Standing::Gone
+                && peers.has_been_down_for(member.id(), ring.settings.evict_after)
+                && ring.may_evict(member.id(), is_up)
+        });
+        if let Some(evicted) = evicted {
+            tracing::warn!(node = %evicted.contact, "evicting a node that has been down too long");
+            return Some(ring.demoting(evicted.id(), Standing::Gone, false));
+        }
+        // Whoever saw a path absent before this epoch has had time to finish, or to say so.
+        let is_ripe = age >= ring.settings.purge_grace();
+        self.board.wanted_floor().filter(|_| is_ripe).map(|wanted| ring.raising_floor(wanted))
     }
 
     async fn advance(&self, mut ring: Arc<Ring>, proposal: Option<Ring>) -> Result<()> {
+        if let Some(listed) =
+            ring.member(self.me.id()).filter(|listed| listed.contact != self.me.contact)
+        {
+            let checked = status::refuse_twin(&self.rpc, &listed.contact, &self.board).await;
+            checked.inspect_err(|twin| self.board.end(twin.clone()))?;
+        }
         if let Some(proposal) = proposal {
             ring = self.registers.decide(&ring, proposal).await?;
         }
@@ -147,7 +203,10 @@ impl Steward {
                     continue;
                 }
                 Ok(None) => ring.settling(),
-                Err(error) if last_progress.elapsed() > ABANDON_AFTER => {
+                Err(error)
+                    if last_progress.elapsed() > ABANDON_AFTER
+                        && ring.abandoning().next != ring.next =>
+                {
                     tracing::warn!(%error, "abandoning a change of the ring");
                     ring.abandoning()
                 }
@@ -194,7 +253,7 @@ impl Actor for Steward {
     ) -> Result<(), ActorProcessingErr> {
         match event {
             Event::Join(joiner, noted) => {
-                agenda.waiting.retain(|waiting| waiting.id() != joiner.id());
+                agenda.waiting.retain(|waiting| waiting.member.id() != joiner.member.id());
                 if agenda.waiting.len() < MAX_WAITING {
                     agenda.waiting.push(joiner);
                     myself.send_after(GATHER, || Event::Act);

@@ -42,13 +42,21 @@ pub struct View {
 
 impl View {
     pub async fn stored(log: &Log) -> io::Result<Option<Ring>> {
-        log.get(Space::Node, RING_RECORD).await
+        // One that has rotted is as good as none: the swarm knows it.
+        let Some((_, body)) = log.read(Space::Node, RING_RECORD).await.ok().flatten() else {
+            return Ok(None);
+        };
+        Ok(Some(codec::decode(&body)?))
     }
 
     pub async fn new(rpc: Rpc, log: Option<Log>, ring: Arc<Ring>) -> io::Result<Self> {
         let view =
             Self { rpc, log, current: watch::Sender::new(ring.clone()), gate: Arc::default() };
-        view.install(ring).await?;
+        match &view.log {
+            // Nothing is written then, so that a node with a full disk can start.
+            Some(log) if Self::stored(log).await?.as_ref() == Some(&ring) => view.publish(ring),
+            _ => view.install(ring).await?,
+        }
         Ok(view)
     }
 
@@ -94,12 +102,29 @@ impl View {
     /// Fsyncs the epoch before answering in it: a restart must not bring back an older one.
     async fn install(&self, ring: Arc<Ring>) -> io::Result<()> {
         if let Some(log) = &self.log {
-            log.put(Record::new(Space::Node, RING_RECORD).body(codec::encode(&ring))).await?;
+            let admitted =
+                |ring: &Ring| Some(ring.everyone().find(|m| self.rpc.is_me(m.id()))?.since);
+            if admitted(&ring).is_some_and(|since| Some(since) != admitted(&self.ring())) {
+                // What it accepted in an earlier stay may have been deleted and purged since (G7).
+                log.remove_all(Space::Accepted).await?;
+                log.remove_all(Space::Promised).await?;
+            }
+            log.put([Record::new(Space::Node, RING_RECORD).body(codec::encode(&ring))]).await?;
         }
+        self.publish(ring);
+        Ok(())
+    }
+
+    fn publish(&self, ring: Arc<Ring>) {
         let others = ring.everyone().filter(|member| !self.rpc.is_me(member.id()));
         self.rpc.peers.set_roster(contacts(others));
         self.current.send_replace(ring);
-        Ok(())
+    }
+
+    /// Writes the ring again, after its record has rotted.
+    pub async fn store_again(&self) -> io::Result<()> {
+        let _no_rounds = self.gate.write().await;
+        self.install(self.ring()).await
     }
 
     /// Tells `nodes` of the current ring, and returns whether all have stored it.
@@ -118,12 +143,17 @@ impl View {
         self.tell(&nodes).await;
     }
 
-    /// Asks a random node whether the ring has moved on.
+    /// Asks a random node whether the ring has moved on. It goes by address, since every member
+    /// that an idle client knows may have been replaced.
     pub async fn ask_for_news(&self) {
         let roster = self.rpc.peers.roster();
-        if let Some(node) = self.rpc.env.pick(&roster)
-            && let Ok(Some(ring)) =
-                self.rpc.call(node, &NewsSince(self.ring().epoch), CALL_TIMEOUT).await
+        let live: Vec<_> =
+            roster.iter().filter(|n| !self.rpc.peers.doubts(n.id)).cloned().collect();
+        if let Some(node) = self.rpc.env.pick(&live).or_else(|| self.rpc.env.pick(&roster))
+            && let Ok(Some(ring)) = self
+                .rpc
+                .call_address(&node.address, &NewsSince(self.ring().epoch), CALL_TIMEOUT)
+                .await
         {
             self.adopt(ring).await.ok();
         }

@@ -1,4 +1,4 @@
-//! `dunlin ls`, `stat`, `rm` and `seal`: the commands that touch only heads.
+//! `dunlin ls`, `stat`, `rm`, `seal` and `trim`: the commands that touch only heads.
 
 use std::io::{BufWriter, Write};
 
@@ -56,16 +56,20 @@ pub async fn list(global: &Global, args: ListArgs) -> Result<()> {
     let mut listing = matching(&global.files().await?, &args.prefix, args.recursive).await?;
     let mut out = BufWriter::new(print::raw_stdout()?);
     // Written as it comes, so that a million files take no more memory than ten.
-    let mut separator = "[";
+    let (mut separator, mut has_warned) = ("[", false);
     while let Some(listed) = listing.try_next().await? {
-        let (path, file) = match &listed {
-            Listed::File(file) => (&file.path, Some(file)),
-            Listed::Folder(folder) => (folder, None),
+        let (path, file, stale) = match &listed {
+            Listed::File(file) => (&file.path, Some(file), file.stale),
+            Listed::Folder { path, stale, .. } => (path, None, *stale),
             _ => continue,
         };
+        print::warn_if_stale(stale && !std::mem::replace(&mut has_warned, true));
         if global.json {
             let folder = || json!({ "path": path, "size": null, "modified": null });
-            let entry = file.map_or_else(|| Ok(folder()), serde_json::to_value)?;
+            let mut entry = file.map_or_else(|| Ok(folder()), serde_json::to_value)?;
+            if stale {
+                entry["stale"] = true.into();
+            }
             write!(out, "{}{entry}", std::mem::replace(&mut separator, ","))?;
         } else if args.long {
             let size = file.map_or("-".into(), |file| file.size.to_string());
@@ -94,6 +98,7 @@ pub async fn stat(global: &Global, path: &str) -> Result<()> {
     }
     let reader = global.files().await?.open(path).await?;
     let (file, extents) = (reader.info(), reader.extents().await?);
+    print::warn_if_stale(file.stale);
     if global.json {
         return print::json(&Stat { file, extents: &extents });
     }
@@ -104,8 +109,14 @@ pub async fn stat(global: &Global, path: &str) -> Result<()> {
         ["generation".into(), file.generation.to_string()],
         ["version".into(), file.version.to_string()],
         ["sealed".into(), if file.sealed { "yes" } else { "no" }.into()],
-        ["extents".into(), extents.len().to_string()],
+        ["copies".into(), file.copies.to_string()],
     ];
+    rows.extend((file.start > 0).then(|| ["trimmed before".into(), file.start.to_string()]));
+    rows.extend(
+        file.expires
+            .map(|time| ["expires".into(), humantime::format_rfc3339_seconds(time).to_string()]),
+    );
+    rows.push(["extents".into(), extents.len().to_string()]);
     rows.extend(extents.iter().take(EXTENTS_SHOWN).map(
         |Extent { offset, length, nodes, .. }| {
             [format!("  {offset}..{}", offset + length), format!("on {}", nodes.join(" "))]
@@ -118,7 +129,8 @@ pub async fn stat(global: &Global, path: &str) -> Result<()> {
 }
 
 pub async fn remove(global: &Global, args: RemoveArgs) -> Result<()> {
-    let (files, mut removed) = (global.files().await?, 0);
+    // Always strict, so that a stale listing cannot pass for all there is.
+    let (files, mut removed) = (global.peer().await?.files(), 0);
     for path in &args.paths {
         removed += match args.recursive {
             true => remove_all(&files, path).await?,
@@ -160,5 +172,11 @@ async fn remove_all(files: &Files, path: &str) -> Result<usize> {
 pub async fn seal(global: &Global, path: &str) -> Result<()> {
     let files = global.files().await?;
     files.seal(path).await?;
+    if global.json { print::json(&files.stat(path).await?) } else { Ok(()) }
+}
+
+pub async fn trim(global: &Global, path: &str, before: u64) -> Result<()> {
+    let files = global.files().await?;
+    files.trim(path, before).await?;
     if global.json { print::json(&files.stat(path).await?) } else { Ok(()) }
 }

@@ -2,9 +2,9 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::{browse, download, node, script, status, swarm, tail, upload};
+use crate::{browse, download, fsck, members, node, script, status, swarm, tail, upload};
 
 const EXIT_CODES: &str = "Exit codes: 0 success, 2 a wrong call, 3 a condition failed, 4 too few \
     nodes answered and nothing was changed, 5 a write's outcome is unknown, 1 any other error.";
@@ -36,9 +36,21 @@ pub struct Global {
     #[arg(long, global = true, value_name = "DURATION", default_value = "10s")]
     #[arg(value_parser = humantime::parse_duration)]
     pub timeout: Duration,
+    /// What to do where a majority cannot be reached
+    #[arg(long, global = true, value_enum, ignore_case = true, default_value_t)]
+    pub consistency: Consistency,
     /// Print JSON
     #[arg(long, global = true)]
     pub json: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum Consistency {
+    /// Refuse
+    #[default]
+    Strict,
+    /// Read what the nodes in reach know, and defer appends
+    Available,
 }
 
 #[derive(Subcommand)]
@@ -55,6 +67,11 @@ pub enum Command {
     },
     /// Show the nodes, and how many failures the swarm tolerates now
     Status,
+    /// Change who is in the swarm
+    #[command(subcommand)]
+    Nodes(members::NodesCommand),
+    /// Check that every file's bytes are there; exits 1 if any are lost or corrupt
+    Fsck(fsck::FsckArgs),
     /// Create or replace a file, in one step
     Put(upload::PutArgs),
     /// Add to a file, whole and once; creates it if absent
@@ -75,6 +92,13 @@ pub enum Command {
     Rm(browse::RemoveArgs),
     /// Make a file refuse further appends
     Seal { path: String },
+    /// Drop the front of a file; the rest keeps its offsets
+    Trim {
+        path: String,
+        /// The first byte to keep
+        #[arg(long, value_name = "OFFSET", value_parser = download::byte_count)]
+        before: u64,
+    },
     /// Run a script where its data lies
     Run {
         /// The script's file, or - for standard input

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use dunlin::{Files, Peer};
 
 use crate::{
-    cli::Global,
+    cli::{Consistency, Global},
     exit::{Failure, wrong_call},
     local_swarm::LocalSwarm,
 };
@@ -33,6 +33,12 @@ impl Global {
             )
             .into());
         }
+        let (nodes, secret) = self.way_in()?;
+        Ok(Peer::builder().join(nodes).secret(secret).timeout(self.timeout).start().await?)
+    }
+
+    /// The nodes to dial, and the swarm secret.
+    pub fn way_in(&self) -> Result<(Vec<String>, String)> {
         let nodes = match &self.connect[..] {
             [] => LocalSwarm::open(LocalSwarm::folder(self)?)?.addresses(),
             nodes => nodes.to_vec(),
@@ -44,11 +50,13 @@ impl Global {
             }
             None => LocalSwarm::open(LocalSwarm::folder(self)?)?.secret_file(),
         };
-        let peer = Peer::builder().join(nodes).secret(read_secret(&secret_file)?);
-        Ok(peer.timeout(self.timeout).start().await?)
+        Ok((nodes, read_secret(&secret_file)?))
     }
 
     pub async fn files(&self) -> Result<Files> {
-        Ok(self.peer().await?.files())
+        Ok(self.peer().await?.files().with_consistency(match self.consistency {
+            Consistency::Strict => dunlin::Consistency::Strict,
+            Consistency::Available => dunlin::Consistency::Available,
+        }))
     }
 }

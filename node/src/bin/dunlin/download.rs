@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use dunlin::{Files, Reader};
+use dunlin::{Files, Part, Reader};
 use futures::TryStreamExt;
 use indicatif::ProgressBar;
 
@@ -25,6 +25,9 @@ pub struct CatArgs {
     /// The most bytes to print
     #[arg(long, value_name = "N", value_parser = byte_count)]
     length: Option<u64>,
+    /// Leave out the bytes that no node has, and name them on stderr
+    #[arg(long)]
+    skip_lost: bool,
 }
 
 #[derive(Args)]
@@ -43,30 +46,54 @@ pub fn byte_count(text: &str) -> Result<u64, String> {
 }
 
 pub async fn copy_out(reader: &Reader, range: Range<u64>, out: &mut File) -> Result<()> {
+    copy_parts(reader, range, out, false).await
+}
+
+fn whole(reader: &Reader) -> Range<u64> {
+    reader.info().start..u64::MAX
+}
+
+async fn copy_parts(
+    reader: &Reader,
+    range: Range<u64>,
+    out: &mut File,
+    skips_lost: bool,
+) -> Result<()> {
+    print::warn_if_stale(reader.info().stale);
     let length = range.end.min(reader.info().size).saturating_sub(range.start);
     let progress = match out.is_terminal() {
         true => ProgressBar::hidden(),
         false => print::progress(&reader.info().path, Some(length)),
     };
-    let mut chunks = reader.bytes(range);
-    while let Some(chunk) = chunks.try_next().await? {
-        out.write_all(&chunk)?;
-        progress.inc(chunk.len() as u64);
+    let mut parts = reader.parts(range);
+    while let Some(part) = parts.try_next().await? {
+        match part {
+            Part::Bytes(bytes) => {
+                out.write_all(&bytes)?;
+                progress.inc(bytes.len() as u64);
+            }
+            Part::Lost(range, _) if skips_lost => {
+                progress.suspend(|| print::note(format!("warning: skipped lost bytes {range:?}")));
+            }
+            Part::Lost(_, cause) => return Err(cause.into()),
+            _ => {}
+        }
     }
     Ok(())
 }
 
 pub async fn cat(global: &Global, args: CatArgs) -> Result<()> {
     let reader = global.files().await?.open(&args.path).await?;
-    let start = args.offset.unwrap_or(0);
+    let start = args.offset.unwrap_or(reader.info().start);
     let end = start.saturating_add(args.length.unwrap_or(u64::MAX));
-    copy_out(&reader, start..end, &mut print::raw_stdout()?).await
+    copy_parts(&reader, start..end, &mut print::raw_stdout()?, args.skip_lost).await
 }
 
 pub async fn get(global: &Global, GetArgs { path, local, recursive }: GetArgs) -> Result<()> {
     let files = global.files().await?;
     if local == Path::new("-") {
-        return copy_out(&files.open(&path).await?, 0..u64::MAX, &mut print::raw_stdout()?).await;
+        let reader = files.open(&path).await?;
+        return copy_out(&reader, whole(&reader), &mut print::raw_stdout()?).await;
     }
     unless_interrupted(async {
         if recursive && get_folder(&files, &path, &local).await? > 0 {
@@ -124,7 +151,7 @@ pub async fn save(reader: &Reader, local: &Path) -> Result<()> {
     let existing = fs::metadata(local).ok();
     if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
         let mut device = File::options().write(true).open(local).with_context(cannot)?;
-        return copy_out(reader, 0..u64::MAX, &mut device).await;
+        return copy_out(reader, whole(reader), &mut device).await;
     }
     let target = local.canonicalize().or_else(|_| std::path::absolute(local))?;
     let mode = existing.map_or(Permissions::from_mode(0o666), |existing| existing.permissions());
@@ -132,7 +159,7 @@ pub async fn save(reader: &Reader, local: &Path) -> Result<()> {
     let mut partial = tempfile::Builder::new();
     let mut partial =
         partial.prefix(".dunlin-").permissions(mode).tempfile_in(folder).with_context(cannot)?;
-    copy_out(reader, 0..u64::MAX, partial.as_file_mut()).await?;
+    copy_out(reader, whole(reader), partial.as_file_mut()).await?;
     partial.persist(&target).with_context(cannot)?;
     Ok(())
 }

@@ -128,10 +128,17 @@ impl LocalSwarm {
         self.folder.join(format!("{}.log", node.name))
     }
 
+    fn card(&self, node: &LocalNode) -> Option<serde_json::Value> {
+        serde_json::from_slice(&fs::read(self.dir(node).join("node.json")).ok()?).ok()
+    }
+
     /// The node's id, once it has been a member.
     pub fn id(&self, node: &LocalNode) -> Option<String> {
-        let card = fs::read(self.dir(node).join("node.json")).ok()?;
-        Some(serde_json::from_slice::<serde_json::Value>(&card).ok()?["id"].as_str()?.into())
+        Some(self.card(node)?["id"].as_str()?.into())
+    }
+
+    pub fn is_removed(&self, node: &LocalNode) -> bool {
+        self.card(node).is_some_and(|card| card["removed"] == true)
     }
 
     /// The process that holds the node's folder. The lock is the proof: an id that was merely

@@ -5,11 +5,14 @@ mod cli;
 mod connect;
 mod download;
 mod exit;
+mod fsck;
 mod local_swarm;
+mod members;
 mod node;
 mod print;
 mod rows;
 mod script;
+mod ship;
 mod status;
 mod swarm;
 mod tail;
@@ -51,6 +54,8 @@ async fn run(global: &Global, command: Command) -> Result<()> {
         Command::Swarm(command) => swarm::run(global, command).await,
         Command::Settings { change } => status::settings(global, change).await,
         Command::Status => status::status(global).await,
+        Command::Nodes(command) => members::run(global, command).await,
+        Command::Fsck(args) => fsck::fsck(global, args).await,
         Command::Put(args) => upload::put(global, args).await,
         Command::Append(args) => upload::append(global, args).await,
         Command::Cp(args) => upload::copy(global, args).await,
@@ -61,6 +66,7 @@ async fn run(global: &Global, command: Command) -> Result<()> {
         Command::Stat { path } => browse::stat(global, &path).await,
         Command::Rm(args) => browse::remove(global, args).await,
         Command::Seal { path } => browse::seal(global, &path).await,
+        Command::Trim { path, before } => browse::trim(global, &path, before).await,
         Command::Run { script, args } => script::run(global, &script, args).await,
         Command::Sql { text, args } => script::sql(global, text, args).await,
     }

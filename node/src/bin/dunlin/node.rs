@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use clap::Args;
-use dunlin::{Builder, Peer};
+use dunlin::{Builder, ErrorKind, Peer};
 use serde::Deserialize;
 
 use crate::{
@@ -28,6 +28,9 @@ pub struct NodeArgs {
     /// On an empty folder: join the swarm of these nodes
     #[arg(long, value_delimiter = ',', value_name = "HOST:PORT")]
     join: Vec<String>,
+    /// Join in the place of this member, which is removed
+    #[arg(long, value_name = "ID", conflicts_with = "init")]
+    replace: Option<String>,
     /// The address to bind [default: the last one, at first 127.0.0.1:7400]
     #[arg(long, value_name = "HOST:PORT")]
     listen: Option<String>,
@@ -80,6 +83,7 @@ fn builder(global: &Global, args: NodeArgs) -> Result<Builder> {
     if let Some(file) = global.secret_file.clone().or(file.secret_file) {
         builder = builder.secret(read_secret(&file)?);
     }
+    builder = args.replace.or(flags.replace).into_iter().fold(builder, Builder::replace);
     let first_listen = || (!dir.join("node.json").exists()).then(|| DEFAULT_LISTEN.into());
     if let Some(address) = args.listen.or(flags.listen).or_else(first_listen) {
         builder = builder.listen(address);
@@ -107,16 +111,29 @@ pub async fn serve(global: &Global, args: NodeArgs) -> Result<()> {
     let builder = builder(global, args)?;
     raise_file_limit();
     let mut stop = std::pin::pin!(stop_signal());
-    let peer = tokio::select! {
-        biased;
-        signal = &mut stop => return Ok(signal?),
-        peer = builder.start() => peer?,
-    };
-    tracing::info!(id = peer.id(), address = peer.address(), "the node is up");
-    stop.await?;
-    peer.stop().await;
-    tracing::info!("the node has stopped");
-    Ok(())
+    loop {
+        let peer = tokio::select! {
+            biased;
+            signal = &mut stop => return Ok(signal?),
+            peer = builder.clone().start() => peer?,
+        };
+        tracing::info!(id = peer.id(), address = peer.address(), "the node is up");
+        let ending = tokio::select! {
+            signal = &mut stop => signal.map(|()| None)?,
+            ending = peer.ended() => Some(ending),
+        };
+        peer.stop().await;
+        match ending {
+            Some(cause) if cause.kind() == ErrorKind::Damaged => {
+                tracing::error!(%cause, "starting again")
+            }
+            Some(cause) if cause.kind() != ErrorKind::Removed => return Err(cause.into()),
+            removal => {
+                tracing::info!(was_removed = removal.is_some(), "the node has stopped");
+                return Ok(());
+            }
+        }
+    }
 }
 
 /// The usual soft limit of 1,024 would be spent on the connections of a few hundred clients.

@@ -23,6 +23,12 @@ pub fn note(text: impl Display) {
     writeln!(io::stderr(), "{text}").ok();
 }
 
+pub fn warn_if_stale(is_stale: bool) {
+    if is_stale {
+        note("warning: no majority answers, so this is stale: it may lack the latest writes");
+    }
+}
+
 pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
     line(serde_json::to_string(value)?)
 }

@@ -37,17 +37,39 @@ pub async fn status(global: &Global) -> Result<()> {
         return print::json(&status);
     }
     print::line(headline(&status))?;
+    for (count, what) in [
+        (status.under_replicated, "extents lack copies, and are being repaired"),
+        (status.misplaced, "copies are moving to other nodes"),
+        (status.deferred, "copies of deferred appends wait for a majority"),
+        (
+            status.undelivered,
+            "deferred appends could not join their file: see `dunlin ls -r /.dunlin/undelivered`",
+        ),
+    ] {
+        if count > 0 {
+            print::line(format!("{count} {what}"))?;
+        }
+    }
+    if status.awaits_fsck {
+        print::line(
+            "heads may have been lost, and nothing is collected until `dunlin fsck` has run",
+        )?;
+    }
+    print::line("")?;
     let row = |node: &NodeStatus| {
         vec![
             node.id.clone(),
             node.addr.clone(),
             node.zone.clone(),
             format!("{:?}", node.state).to_lowercase(),
+            node.extents.map_or("-".into(), |extents| extents.to_string()),
             node.bytes.map_or("-".into(), print::size),
             print::size(node.capacity),
         ]
     };
-    let header = ["ID", "ADDRESS", "ZONE", "STATE", "STORED", "CAPACITY"].map(String::from).into();
+    let header = ["ID", "ADDRESS", "ZONE", "STATE", "EXTENTS", "STORED", "CAPACITY"]
+        .map(String::from)
+        .into();
     print::columns([header].into_iter().chain(status.nodes.iter().map(row)))
 }
 
@@ -64,5 +86,6 @@ fn headline(status: &Status) -> String {
         nodes => format!("tolerates {nodes} more nodes down"),
     };
     let change = if status.settled { "settled" } else { "changing" };
-    format!("{verdict}: {margin}; epoch {}, {change}\n", status.epoch)
+    let zone = if status.tolerates_zone { ", or a whole zone" } else { "" };
+    format!("{verdict}: {margin}{zone}; epoch {}, {change}", status.epoch)
 }

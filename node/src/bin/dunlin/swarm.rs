@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, process::Child, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use clap::{Subcommand, value_parser};
-use dunlin::{Builder, Peer};
+use dunlin::{Builder, NodeState, Peer};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -21,6 +21,7 @@ use crate::{
 const DEFAULT_NODES: u16 = 3;
 const POLL: Duration = Duration::from_millis(20);
 const START_PATIENCE: Duration = Duration::from_secs(90);
+const REPAIR_PATIENCE: Duration = Duration::from_secs(10);
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Subcommand)]
@@ -103,7 +104,7 @@ async fn up(
     nodes: Option<u16>,
     mut set: Vec<(String, String)>,
 ) -> Result<()> {
-    let has = swarm.plan.nodes.len();
+    let has = swarm.plan.nodes.iter().filter(|node| !swarm.is_removed(node)).count();
     let wanted = nodes.or((has == 0).then_some(DEFAULT_NODES)).map_or(has, usize::from);
     if wanted < has {
         print::note(format!("this swarm has {has} nodes already, and keeps them"));
@@ -131,12 +132,18 @@ async fn start(
     let builder = Peer::builder().join(swarm.addresses()).timeout(Duration::from_millis(500));
     let builder = builder.secret(read_secret(&swarm.secret_file())?);
     let (mut children, mut client) = (BTreeMap::<&str, Child>::new(), None);
-    let deadline = Instant::now() + START_PATIENCE;
-    while Instant::now() < deadline {
+    let began = Instant::now();
+    while began.elapsed() < START_PATIENCE {
         // Looked at anew each time: one that was killed just now may still have held its folder.
-        for node in nodes {
+        let nodes: Vec<_> = nodes.iter().filter(|node| !swarm.is_removed(node)).collect();
+        for node in &nodes {
             match children.get_mut(&*node.name) {
-                Some(child) => ensure!(child.try_wait()?.is_none(), last_words(swarm, node)),
+                Some(child) => {
+                    ensure!(
+                        child.try_wait()?.is_none() || swarm.is_removed(node),
+                        last_words(swarm, node)
+                    );
+                }
                 None if swarm.pid(node).is_none() => {
                     children.insert(&node.name, swarm.spawn(node, &settings)?);
                 }
@@ -154,12 +161,16 @@ async fn start(
             && let Ok(status) = peer.status().await
         {
             let is_up = |id: &String| {
-                status
-                    .nodes
-                    .iter()
-                    .any(|node| node.id == *id && node.state == dunlin::NodeState::Up)
+                status.nodes.iter().any(|node| {
+                    node.id == *id && matches!(node.state, NodeState::Up | NodeState::Leaving)
+                })
             };
-            if status.settled && ids.iter().all(is_up) {
+            // Copies that were missed are mostly made up in a moment, and worth waiting for.
+            let is_repaired = status.under_replicated == 0 || began.elapsed() > REPAIR_PATIENCE;
+            if is_repaired
+                && ids.iter().all(is_up)
+                && status.nodes.iter().all(|node| node.state != NodeState::Joining)
+            {
                 return Ok(builder.timeout(Duration::from_secs(10)).start().await?);
             }
         }
@@ -197,6 +208,7 @@ async fn stop(swarm: &LocalSwarm, nodes: &[LocalNode]) -> Result<()> {
 }
 
 fn list(global: &Global, swarm: &LocalSwarm, nodes: &[LocalNode]) -> Result<()> {
+    let nodes: Vec<_> = nodes.iter().filter(|node| !swarm.is_removed(node)).cloned().collect();
     if global.json {
         let describe = |node: &LocalNode| {
             json!({

@@ -1,13 +1,11 @@
 //! `dunlin tail`.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use clap::Args;
 use dunlin::{ErrorKind, Reader};
 use futures::TryStreamExt;
 
-use crate::{cli::Global, download::copy_out, exit, print};
+use crate::{cli::Global, download::copy_out, print};
 
 const STEP_BYTES: u64 = 128 << 10;
 
@@ -29,8 +27,8 @@ async fn start_of_last(reader: &Reader, mut lines: u64) -> Result<u64> {
     }
     // A line end in the last place ends the last line, and begins none.
     let mut end = reader.info().size.saturating_sub(1);
-    while end > 0 {
-        let start = end.saturating_sub(STEP_BYTES);
+    while end > reader.info().start {
+        let start = end.saturating_sub(STEP_BYTES).max(reader.info().start);
         let bytes = reader.bytes(start..end).try_collect::<Vec<_>>().await?.concat();
         for line_end in memchr::memrchr_iter(b'\n', &bytes) {
             lines -= 1;
@@ -40,7 +38,7 @@ async fn start_of_last(reader: &Reader, mut lines: u64) -> Result<u64> {
         }
         end = start;
     }
-    Ok(0)
+    Ok(reader.info().start)
 }
 
 pub async fn tail(global: &Global, args: TailArgs) -> Result<()> {
@@ -52,20 +50,25 @@ pub async fn tail(global: &Global, args: TailArgs) -> Result<()> {
         if !args.follow || reader.info().sealed {
             return Ok(());
         }
-        offset = reader.info().size;
-        tokio::time::sleep(Duration::from_millis(200)).await;
-        match files.open(&args.path).await.map_err(anyhow::Error::from) {
-            Ok(newer) => {
-                if newer.info().generation != reader.info().generation {
-                    print::note("the file was replaced; following the new one");
-                    offset = 0;
-                }
-                reader = newer;
+        let newer = loop {
+            match reader.next_version().await {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {}
+                newer => break newer?,
             }
-            Err(error) => match exit::kind(&error) {
-                Some(ErrorKind::NotFound | ErrorKind::Unavailable) => {}
-                _ => return Err(error),
-            },
-        }
+        };
+        let (old, new) = (reader.info(), newer.info());
+        offset = if new.generation != old.generation {
+            print::note("the file was replaced; following the new one");
+            new.start
+        } else {
+            if new.start > old.size {
+                print::note(format!(
+                    "bytes {}..{} were trimmed before they were read",
+                    old.size, new.start
+                ));
+            }
+            old.size.max(new.start)
+        };
+        reader = newer;
     }
 }

@@ -8,12 +8,16 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Args;
-use dunlin::{AppendOptions, Files, PutOptions, Writer, Written};
+use dunlin::{AppendOptions, ErrorKind, Files, PutOptions, Writer, Written};
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use walkdir::WalkDir;
 
-use crate::{cli::Global, exit::wrong_call, print};
+use crate::{
+    cli::{Consistency, Global},
+    exit::{self, Failure, wrong_call},
+    print, ship,
+};
 
 const CHUNK_BYTES: usize = 256 << 10;
 /// Small files are put several at a time, since each waits on round trips and not on bytes.
@@ -34,6 +38,19 @@ pub struct PutArgs {
     /// Only if the file is at this version; otherwise exit 3
     #[arg(long, value_name = "VERSION")]
     if_version: Option<u64>,
+    #[command(flatten)]
+    creation: Creation,
+}
+
+/// An append says these only of a file that it creates.
+#[derive(Args, Clone, Copy)]
+struct Creation {
+    /// Keep a new file on this many nodes; with 1, a lost node loses part of it [default: 3]
+    #[arg(long, value_name = "N")]
+    copies: Option<u8>,
+    /// Remove a new file after this long
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    ttl: Option<std::time::Duration>,
 }
 
 #[derive(Args)]
@@ -45,6 +62,11 @@ pub struct AppendArgs {
     /// Repeated with the same id, an append lands once
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     id: Option<String>,
+    /// Go on shipping LOCAL as it grows: whole lines, once each, across rotation and restarts
+    #[arg(short, long, conflicts_with = "id")]
+    follow: bool,
+    #[command(flatten)]
+    creation: Creation,
 }
 
 #[derive(Args)]
@@ -114,6 +136,8 @@ pub async fn put(global: &Global, args: PutArgs) -> Result<()> {
         (_, Some(version)) => PutOptions::default().if_version(version),
         _ => PutOptions::default(),
     };
+    let options = args.creation.copies.into_iter().fold(options, PutOptions::copies);
+    let options = args.creation.ttl.into_iter().fold(options, PutOptions::ttl);
     if args.recursive && args.local.is_dir() {
         let files = put_folder(&global.files().await?, &args.local, &args.path, &options).await?;
         return acknowledge(global, &serde_json::json!({ "files": files }));
@@ -166,16 +190,34 @@ async fn put_folder(
 }
 
 pub async fn append(global: &Global, args: AppendArgs) -> Result<()> {
+    let options = args.id.as_deref().into_iter().fold(AppendOptions::default(), AppendOptions::id);
+    let options = args.creation.copies.into_iter().fold(options, AppendOptions::copies);
+    let options = args.creation.ttl.into_iter().fold(options, AppendOptions::ttl);
+    if args.follow {
+        return ship::follow(global, &args.local, &args.path, options).await;
+    }
     let source = Source::open(&args.local)?;
-    let options = args.id.into_iter().fold(AppendOptions::default(), AppendOptions::id);
     let writer = global.files().await?.start_append(&args.path, options).await?;
     let progress = source.progress(&args.path);
-    acknowledge(global, &source.pour(writer, &progress).await?)
+    let written = source.pour(writer, &progress).await.map_err(|error| {
+        let could_defer = global.consistency == Consistency::Strict
+            && exit::kind(&error) == Some(ErrorKind::Unavailable);
+        let advice = "\n  or pass --consistency available, to store it now and append it later";
+        if could_defer { Failure::Unreachable(format!("{error}{advice}")).into() } else { error }
+    })?;
+    if written.deferred {
+        print::note(format!(
+            "warning: deferred: it is on {} nodes, and joins the file when a majority answers",
+            written.copies
+        ));
+    }
+    acknowledge(global, &written)
 }
 
 pub async fn copy(global: &Global, CopyArgs { from, to }: CopyArgs) -> Result<()> {
     let files = global.files().await?;
     let reader = files.open(&from).await?;
+    print::warn_if_stale(reader.info().stale);
     let mut writer = files.start_put(&to, PutOptions::default()).await?;
     let (mut chunks, progress) = (reader.bytes(..), print::progress(&to, Some(reader.info().size)));
     while let Some(chunk) = chunks.try_next().await? {

@@ -1,10 +1,16 @@
 use bytes::Bytes;
 use futures::executor::block_on;
 
+use dunlin_gossip::seam::Timestamp;
+
 use super::*;
 use crate::file::{
-    Payload, ledger::ReceiptId, manifest::test_piece, operation::Content, pages::in_memory,
+    Payload,
+    manifest::{Manifest, test_piece},
+    operation::Content,
+    pages::in_memory,
 };
+use crate::{Copies, Generation, Version, extent::WriteId};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -48,17 +54,13 @@ impl Bench {
 
     fn round(&mut self, operations: &[Operation]) -> Vec<Outcome> {
         let Self { head, pages, owner, clocks, .. } = self;
-        let setting = Setting {
-            pages,
-            owner,
-            now: clocks.earliest,
-            clocks: *clocks,
-            id_retention: 24 * HOUR,
-        };
+        let settings = &Settings { id_retention: 24 * HOUR, ..Settings::default() };
+        let setting = Setting { pages, owner, clocks: *clocks, settings };
         head.revision = head.revision.next();
         let apply = |operation: &Operation| {
-            let content = Manifest::of(test_piece(operation.id.0, 100_000, 100_000));
-            block_on(head.apply(operation, (content, 3), &setting)).unwrap()
+            let manifest = Manifest::of(test_piece(operation.id.0, 100_000, 100_000));
+            let content = Stored { manifest, stamp: operation.seen, ..Stored::default() };
+            block_on(head.apply(operation, content, &setting)).unwrap()
         };
         let outcomes = operations.iter().map(apply).collect();
         block_on(head.shrink(&setting)).unwrap();
@@ -76,7 +78,10 @@ impl Bench {
 }
 
 fn payload() -> Payload {
-    Payload(Content::Carried(Bytes::new()))
+    Payload {
+        content: Content::Carried(Bytes::new(), Copies::default()),
+        attributes: Attributes::default(),
+    }
 }
 
 fn put(condition: Condition) -> Change {
@@ -84,7 +89,7 @@ fn put(condition: Condition) -> Change {
 }
 
 fn append(name: Option<&str>) -> Change {
-    Change::Append { payload: payload(), name: name.map(ReceiptId::of_name) }
+    Change::Append { payload: payload(), name: name.map(|name| Name::new(name, 0)), parcel: None }
 }
 
 #[test]
@@ -166,9 +171,38 @@ fn a_hot_head_stays_under_four_kibibytes_and_keeps_every_receipt() {
         let batch: Vec<_> =
             (0..round % 17).map(|n| bench.call(append(Some(&format!("{round} {n}"))))).collect();
         sent.extend(bench.round(&batch).into_iter().zip(batch));
-        assert!(bench.head.to_value().body.len() < 4096);
+        assert!(bench.head.to_value(0).body.len() < 4096);
     }
     for (outcome, operation) in sent.iter().step_by(97) {
         assert_eq!(bench.send(operation), *outcome);
     }
+}
+
+#[test]
+fn extents_below_the_fence_are_linked_only_by_a_write_that_is_open() {
+    let tidy = |fence| Change::Upkeep(Upkeep::Tidy { revision: fence, fence });
+    let hold = || Change::Upkeep(Upkeep::Hold { write: WriteId::default(), stamp: Revision(0) });
+    for (is_open, silence, lands) in
+        [(false, Duration::ZERO, false), (true, HOUR / 2, true), (true, 2 * HOUR, false)]
+    {
+        let mut bench = Bench::new();
+        let slow = bench.call(put(Condition::Always));
+        if is_open {
+            bench.make(hold()).unwrap();
+        }
+        bench.pass(silence);
+        bench.make(tidy(Revision(1))).unwrap();
+        assert_eq!(bench.make(hold()).is_ok(), lands);
+        assert_eq!(bench.send(&slow).err(), (!lands).then_some(Refused::Fenced));
+    }
+}
+
+#[test]
+fn a_series_lands_each_number_once_and_counts_as_one_id() {
+    let mut bench = Bench::new();
+    for number in (1..100).flat_map(|number| [number, number, number / 2]) {
+        let name = Some(Name::new("shipper", number));
+        bench.make(Change::Append { payload: payload(), name, parcel: None }).unwrap();
+    }
+    assert_eq!((bench.head.version, bench.head.file.unwrap().names.count()), (Version(99), 1));
 }

@@ -1,0 +1,113 @@
+//! `dunlin nodes`.
+
+use std::{io, time::Duration};
+
+use anyhow::{Result, bail};
+use clap::Subcommand;
+use dunlin::{ErrorKind, Fault, FsckOptions, NodeState, NodeStatus, Peer};
+use indicatif::{ProgressBar, ProgressFinish};
+use tokio::time::sleep;
+
+use crate::{cli::Global, exit::wrong_call, fsck, print};
+
+const POLL: Duration = Duration::from_millis(250);
+const LOSSES_SHOWN: usize = 20;
+
+#[derive(Subcommand)]
+pub enum NodesCommand {
+    /// Have a node hand its data on and leave; returns when it has. Ctrl-C only ends the wait
+    Remove {
+        /// Its id, from `dunlin status`
+        id: String,
+        /// Remove it at once, even without a majority; says what may be lost, and asks
+        #[arg(long)]
+        force: bool,
+        /// Do not ask
+        #[arg(short, long, requires = "force")]
+        yes: bool,
+    },
+}
+
+async fn find(peer: &Peer, id: &str) -> Result<Option<NodeStatus>> {
+    Ok(peer.status().await?.nodes.into_iter().find(|node| node.id == id))
+}
+
+/// The stretches of files that no other node has.
+async fn losses(peer: &Peer, id: &str) -> dunlin::Result<String> {
+    let mut lost = peer.fsck(FsckOptions::default().without(id)).await?.problems;
+    lost.retain(|problem| problem.fault == Fault::Lost);
+    let shown: String = lost
+        .iter()
+        .take(LOSSES_SHOWN)
+        .map(|lost| format!("\n  {}", fsck::describe(lost)))
+        .collect();
+    Ok(if lost.len() > LOSSES_SHOWN { format!("{shown}\n  and more") } else { shown })
+}
+
+pub async fn run(
+    global: &Global,
+    NodesCommand::Remove { id, force, yes }: NodesCommand,
+) -> Result<()> {
+    let (peer, id) = (global.peer().await?, id.to_lowercase());
+    let Some(node) = find(&peer, &id).await? else {
+        return Err(wrong_call(format!("{id} is not a member; `dunlin status` shows who is")));
+    };
+    if force {
+        confirm(&peer, &id, yes).await?;
+        peer.write_off_node(&id).await?;
+        if !peer.status().await?.available {
+            print::note(
+                "some paths still have no majority: remove the other nodes that are gone for good",
+            );
+            return Ok(());
+        }
+    } else if node.state != NodeState::Down {
+        peer.drain_node(&id).await?;
+    }
+
+    let progress =
+        ProgressBar::new(node.extents.unwrap_or(0)).with_finish(ProgressFinish::AndClear);
+    let mut is_dismissed = force;
+    while let Some(now) = find(&peer, &id).await? {
+        progress.set_position(node.extents.unwrap_or(0).saturating_sub(now.extents.unwrap_or(0)));
+        // It cannot hand anything on, and need not if others have it all.
+        if now.state == NodeState::Down && !is_dismissed {
+            match losses(&peer, &id).await? {
+                lost if lost.is_empty() => match peer.dismiss_node(&id).await {
+                    // It had stopped because it was removed.
+                    Err(error) if error.kind() == ErrorKind::Invalid => {}
+                    outcome => outcome?,
+                },
+                lost => bail!(
+                    "{id} is down, and no other node has these bytes:{lost}\nstart it, or pass --force"
+                ),
+            }
+            is_dismissed = true;
+        }
+        sleep(POLL).await;
+    }
+    if global.json { print::json(&peer.status().await?) } else { Ok(()) }
+}
+
+async fn confirm(peer: &Peer, id: &str, is_confirmed: bool) -> Result<()> {
+    let unknown = "some paths have no majority, so it cannot be told what will be lost: any write \
+        that only the missing nodes knew of may be. Run `dunlin fsck` afterwards";
+    print::note(match peer.status().await?.available {
+        false => unknown.into(),
+        true => match losses(peer, id).await? {
+            lost if lost.is_empty() => {
+                "other nodes have every file's bytes, so none will be lost".into()
+            }
+            lost => format!("these bytes will be lost:{lost}"),
+        },
+    });
+    if is_confirmed {
+        return Ok(());
+    }
+    print::note(format!("Remove {id} for good? [y/N]"));
+    let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
+    match answer.trim().to_lowercase().as_str() {
+        "y" | "yes" => Ok(()),
+        _ => bail!("nothing was removed; --yes answers for a script"),
+    }
+}

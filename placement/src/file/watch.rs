@@ -1,0 +1,91 @@
+//! Being told that a file has changed.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use dunlin_gossip::{Call, Catalog, Revision, seam::Lane};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::{Files, Snapshot};
+use crate::{FilePath, Result, ring::HOMES, upkeep::Board};
+
+/// How long one node is waited on before the next is, in case that one has been cut off.
+const TURN: Duration = Duration::from_secs(5);
+const RETRY: Duration = Duration::from_millis(200);
+
+/// Held until the node's catalog is past that revision, or for a [`TURN`]. Answered with which.
+#[derive(Serialize, Deserialize)]
+struct Watch(FilePath, Revision);
+
+impl Call for Watch {
+    const METHOD: &'static str = "file.watch";
+    type Reply = bool;
+
+    fn lane(&self) -> Lane {
+        Lane::Delegated
+    }
+}
+
+/// The calls that are being held, by path.
+#[derive(Default)]
+pub struct Watchers(Mutex<BTreeMap<Bytes, watch::Sender<()>>>);
+
+impl Watchers {
+    pub fn wake(&self, name: &Bytes) {
+        self.0.lock().get(name).map(|watchers| watchers.send(()));
+    }
+
+    async fn wait(&self, catalog: &Catalog, name: Bytes, after: Revision) -> bool {
+        let mut changes = self.0.lock().entry(name.clone()).or_default().subscribe();
+        let is_past = async || {
+            let entries = catalog.get(vec![name.clone()]).await.unwrap_or_default();
+            entries.iter().any(|entry| entry.revision > after)
+        };
+        let news = async { while !is_past().await && changes.changed().await.is_ok() {} };
+        let has_changed = tokio::time::timeout(TURN, news).await.is_ok();
+        drop(changes);
+        let mut watchers = self.0.lock();
+        if watchers.get(&name).is_some_and(|watchers| watchers.is_closed()) {
+            watchers.remove(&name);
+        }
+        has_changed
+    }
+}
+
+pub(super) fn serve(files: &Files, catalog: &Catalog, board: &Arc<Board>) {
+    let service = (catalog.clone(), board.clone());
+    files.rpc.router.on(
+        &service,
+        async |(catalog, board): (Catalog, Arc<Board>), Watch(path, after)| {
+            board.watchers.wait(&catalog, path.name(), after).await
+        },
+    );
+}
+
+impl Files {
+    /// Waits until a user has changed the file since `old`, and returns it when it next exists.
+    pub async fn next_snapshot(&self, old: &Snapshot) -> Result<Snapshot> {
+        let (path, mut seen) = (&old.path, old.revision);
+        let mut turn = 0;
+        loop {
+            let mut homes = self.view.ring().rank_for(&path.name());
+            homes.truncate(HOMES);
+            let home = &homes[turn % homes.len()];
+            match self.rpc.call(home, &Watch(path.clone(), seen), 2 * TURN).await {
+                Ok(true) => {
+                    let head = self.sight(path).await?.head;
+                    seen = head.revision;
+                    match head.into_snapshot(path) {
+                        Some(new) if new.summary.version != old.summary.version => return Ok(new),
+                        _ => continue,
+                    }
+                }
+                Ok(false) => {}
+                Err(_) => _ = futures::join!(tokio::time::sleep(RETRY), self.view.ask_for_news()),
+            }
+            turn += 1;
+        }
+    }
+}
