@@ -1,9 +1,14 @@
-use std::{ops::Range, process::ExitCode};
+mod bench;
+
+use std::{ops::Range, path::PathBuf, process::ExitCode};
 
 use clap::{Parser, value_parser};
 use dunlin_chaos::{Options, sweep};
 use serde_json::json;
 use tracing_subscriber::EnvFilter;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Tries to break Dunlin's guarantees. Exits 1 if one was broken.
 #[derive(Parser)]
@@ -24,6 +29,16 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Measures a swarm of real processes on this machine, and prints JSON
+    Bench {
+        name: bench::Bench,
+        /// How many appends, KiB on the lost node, or files
+        #[arg(long, default_value_t = 1 << 20, value_parser = value_parser!(u32).range(1..))]
+        count: u32,
+        /// The `dunlin` binary [default: the one beside this]
+        #[arg(long)]
+        bin: Option<PathBuf>,
+    },
 }
 
 fn parse_range(text: &str) -> Result<Range<u64>, String> {
@@ -34,18 +49,37 @@ fn parse_range(text: &str) -> Result<Range<u64>, String> {
         .ok_or_else(|| "expected A..B with A below B, such as 0..1000".into())
 }
 
-fn main() -> ExitCode {
-    let Command::Sim { seed, seeds, nodes, json } = Command::parse();
+fn main() -> anyhow::Result<ExitCode> {
+    let command = Command::parse();
     let filter = EnvFilter::try_from_env("DUNLIN_LOG").unwrap_or_else(|_| EnvFilter::new("off"));
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .without_time()
         .with_writer(std::io::stderr)
         .init();
+    match command {
+        Command::Sim { seed, seeds, nodes, json } => {
+            Ok(sim(seed.map_or(seeds, |seed| seed..seed + 1), nodes, json))
+        }
+        Command::Bench { name, count, bin } => {
+            let bin = bin.unwrap_or(std::env::current_exe()?.with_file_name("dunlin"));
+            // Dropping the run stops its processes, which Ctrl-C does not reach.
+            let figures = tokio::runtime::Runtime::new()?.block_on(async {
+                tokio::select! {
+                    figures = bench::run(name, bin, count as usize) => figures,
+                    _ = tokio::signal::ctrl_c() => anyhow::bail!("interrupted"),
+                }
+            });
+            println!("{}", figures?);
+            Ok(ExitCode::SUCCESS)
+        }
+    }
+}
 
+fn sim(seeds: Range<u64>, nodes: Option<u16>, json: bool) -> ExitCode {
     let mut options = Options::default();
     options.nodes = nodes.map(usize::from);
-    let runs = sweep(seed.map_or(seeds, |seed| seed..seed + 1), options);
+    let runs = sweep(seeds, options);
     let trace = blake3::hash(&runs.iter().flat_map(|run| run.trace).collect::<Vec<_>>()).to_hex();
     let failures: Vec<_> =
         runs.iter().filter_map(|run| Some((run.seed, run.violation.as_ref()?))).collect();

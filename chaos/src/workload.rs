@@ -125,7 +125,13 @@ impl<'a> Workload<'a> {
                         files.put(&path, peer.upload(&path, &bytes).await?, condition).await
                     }
                     Request::Append(_, id) => {
-                        files.append(&path, peer.upload(&path, &bytes).await?, id.map(|id| Name::new(&id, 0))).await
+                        files
+                            .append(
+                                &path,
+                                peer.upload(&path, &bytes).await?,
+                                id.map(|id| Name::new(&id, 0)),
+                            )
+                            .await
                     }
                     Request::Seal => files.seal(&path).await,
                     Request::Remove => files.remove(&path).await,

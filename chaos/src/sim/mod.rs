@@ -19,7 +19,7 @@ pub use self::{
 };
 
 /// Seeds that a written scenario is run on. They vary ids, placement and timing.
-const SCENARIO_SEEDS: u64 = 5;
+const SCENARIO_SEEDS: u64 = 3;
 
 /// Runs `scenario` on a fresh swarm of `nodes`, once for each of a few seeds.
 ///

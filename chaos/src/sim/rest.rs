@@ -72,7 +72,11 @@ impl Swarm {
             } else if held != audit.copies || work().any(|work| work.backlog.misplaced > 0) {
                 return broken(
                     Guarantee::G7,
-                    format!("{held} copies are held, and {} needed", audit.copies),
+                    format!(
+                        "{held} copies are held, and {} needed: {:?}",
+                        audit.copies,
+                        work().collect::<Vec<_>>()
+                    ),
                 );
             }
         }

@@ -287,7 +287,7 @@ impl Swarm {
     }
 
     /// How many heads the node has accepted, tombstones included.
-    pub(super) fn heads(&self, node: usize) -> usize {
+    pub fn heads(&self, node: usize) -> usize {
         let accepted = dunlin_gossip::seam::KeyRange::with_prefix(b"a/");
         self.machines.borrow()[node].indexes[0]
             .scan(&accepted, usize::MAX)

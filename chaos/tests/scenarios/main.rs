@@ -2,13 +2,29 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod availability;
+mod collection;
 mod durability;
 mod gossip;
 mod jobs;
 mod joins;
 mod listing;
+mod removal;
+mod repair;
 mod seeds;
 
 use std::time::Duration;
 
+use dunlin_chaos::Setup;
+
 const SECOND: Duration = Duration::from_secs(1);
+
+/// A swarm that repairs, scrubs and collects within seconds.
+fn brisk(nodes: usize) -> Setup {
+    let mut setup = Setup::new(nodes);
+    let settings = &mut setup.settings;
+    (settings.gc_after, settings.repair_after, settings.scrub_every) =
+        (SECOND, 30 * SECOND, 20 * SECOND);
+    settings.extent_bytes = 100_000;
+    setup
+}

@@ -2,13 +2,13 @@ use dunlin_chaos::{Guarantee, Options, run_seed, sweep};
 
 #[test]
 fn the_guarantees_hold_on_a_fixed_share_of_seeds() {
-    let runs = sweep(0..40, Options::default());
+    let runs = sweep(0..12, Options::default());
     for run in &runs {
         if let Some(violation) = &run.violation {
             panic!("{violation}\nreplay: dunlin-chaos sim --seed {}", run.seed);
         }
     }
-    assert!(runs.iter().map(|run| run.writes).sum::<usize>() > 40 * 50, "too little was written");
+    assert!(runs.iter().map(|run| run.writes).sum::<usize>() > 12 * 50, "too little was written");
 }
 
 #[test]

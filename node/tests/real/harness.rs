@@ -18,7 +18,12 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// The command, cut off from the developer's own swarm and settings.
 pub fn dunlin(folder: &Path, args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_dunlin"));
-    command.args(args).current_dir(folder).env("HOME", folder).env("XDG_DATA_HOME", folder);
+    command
+        .args(args)
+        .current_dir(folder)
+        .env("HOME", folder)
+        .env("XDG_DATA_HOME", folder)
+        .env("XDG_STATE_HOME", folder);
     for variable in ["DUNLIN_SWARM", "DUNLIN_CONNECT", "DUNLIN_SECRET_FILE"] {
         command.env_remove(variable);
     }

@@ -10,3 +10,5 @@ mod harness;
 mod library;
 mod nodes;
 mod scripts;
+mod shipping;
+mod upkeep;

@@ -134,7 +134,32 @@ impl Shelf {
             stock: Arc::default(),
             locks,
         };
-        shelf.take_stock().await.map(|()| shelf)
+        shelf.take_stock().await?;
+        if shelf.log.last_loss().is_some() {
+            shelf.pair_records().await?;
+        }
+        Ok(shelf)
+    }
+
+    /// A log that has lost records may have one of an extent's two, and then could not collect it.
+    async fn pair_records(&self) -> io::Result<()> {
+        let (mut unpaired, mut rest) = (self.stock().ids(), KeyRange::default());
+        while let Some(rows) = self.log.next_page(Space::Owned, &mut rest).await? {
+            for (name, _) in rows {
+                if !id_at_end(&name).is_some_and(|id| unpaired.remove(&id)) {
+                    self.log.put([Record::removal(Space::Owned, &name)]).await?;
+                }
+            }
+        }
+        for id in unpaired {
+            let stored = self.stored(id, 0, usize::MAX).await.unwrap_or_default();
+            if self.keep(id, stored, None).await.is_err()
+                && self.verify(id).await == Holding::Damaged
+            {
+                self.discard(id).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn take_stock(&self) -> io::Result<()> {

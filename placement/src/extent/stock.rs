@@ -50,6 +50,10 @@ impl Stock {
         }
     }
 
+    pub fn ids(&self) -> BTreeSet<ExtentId> {
+        &self.good | &self.damaged
+    }
+
     pub fn groups(&self) -> BTreeSet<Group> {
         let mut groups: Vec<_> = self.good.iter().map(|id| id.group()).collect();
         groups.dedup();

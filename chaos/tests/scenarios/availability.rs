@@ -1,0 +1,65 @@
+use dunlin_chaos::simulate_with;
+use dunlin_placement::{Appended, Attributes, Condition, Copies, Cut, Error};
+
+use crate::{SECOND, brisk};
+
+#[test]
+fn a_minority_reads_stale_and_its_appends_join_the_file_once_and_in_order() {
+    simulate_with(&brisk(5), async |swarm| {
+        let mut upload = swarm
+            .files()
+            .upload(&"/log".parse()?, Cut::Anywhere)
+            .creating(Attributes { copies: Copies::new(5)?, ttl: None });
+        upload.write(b"before,").await?;
+        swarm.files().put(&"/log".parse()?, upload.finish().await?, Condition::Always).await?;
+        swarm.wait(SECOND).await;
+        swarm.isolate(&[0, 1]);
+        swarm.append("/log", b"majority,").await?;
+        let cut_off = swarm.via(0);
+        assert!(matches!(cut_off.read("/log").await, Err(Error::Unavailable(_))));
+        assert_eq!(cut_off.read_stale("/log").await?, b"before,");
+        for text in [b"a,", b"b,", b"c,"] {
+            assert_eq!(
+                cut_off.append_or_defer("/log", text).await?,
+                Appended::Deferred { copies: 2 }
+            );
+        }
+        [0, 1].into_iter().for_each(|node| swarm.cut_power(node));
+        swarm.heal();
+        swarm.start_all();
+        swarm.come_to_rest().await?;
+        assert_eq!(swarm.read("/log").await?, b"before,majority,a,b,c,");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_deferred_append_whose_file_is_gone_is_set_aside_and_a_late_copy_brings_nothing_back() {
+    simulate_with(&brisk(5), async |swarm| {
+        swarm.append("/sealed", b"old").await?;
+        swarm.wait(SECOND).await;
+        swarm.isolate(&[0, 1]);
+        swarm.via(0).append_or_defer("/sealed", b"too late").await?;
+        swarm.via(0).append_or_defer("/new", b"once").await?;
+        swarm.files().seal(&"/sealed".parse()?).await?;
+        swarm.kill(1);
+        swarm.heal();
+        swarm.wait(20 * SECOND).await;
+        assert_eq!(swarm.read("/new").await?, b"once");
+        swarm.remove("/new").await?;
+        swarm.start(1);
+        swarm.wait(20 * SECOND).await;
+
+        assert_eq!(swarm.read("/new").await, Err(Error::NotFound));
+        let aside = swarm.list("/.dunlin/undelivered/").await?;
+        assert_eq!((aside.len(), swarm.read(aside[0].0.as_str()).await?), (1, b"too late".into()));
+        let status = swarm.store.status().await?;
+        assert!(
+            status
+                .nodes
+                .iter()
+                .all(|node| (node.work.undelivered, node.work.backlog.deferred) == (1, 0))
+        );
+        Ok(())
+    });
+}
