@@ -79,7 +79,10 @@ impl Rpc {
         let request = request_packet(Some(to.id), call, bulk);
         if self.is_me(to.id) {
             let reply = timeout_at(sent + timeout, self.router.dispatch(request)).await;
-            return open_reply::<C>(reply.ok().flatten().ok_or_else(CallError::timed_out)?);
+            let reply = reply.ok().flatten().ok_or_else(CallError::timed_out)?;
+            // A slow answer may have made a caller doubt this very node.
+            self.peers.answered(to.id);
+            return open_reply::<C>(reply);
         }
         let reply = self.network.call(&to.address, call.lane(), request, sent + timeout).await;
         let reply = reply.and_then(open_reply::<C>);

@@ -202,7 +202,8 @@ impl Registers {
                 report.accepted.as_ref().map(|accepted| accepted.ballot)
             })
         };
-        peeks.linger(AGREEMENT_PATIENCE, |answers| agreed(answers).is_some()).await?;
+        let is_clear = |answers: &_| agreed(answers).is_some() && Clocks::of(answers).agree();
+        peeks.linger(AGREEMENT_PATIENCE, is_clear).await?;
         if let Some(witness) = agreed(&peeks.answers) {
             let clocks = Clocks::of(&peeks.answers);
             let accepted = peeks.answers.remove(&witness).and_then(|report| report.accepted);

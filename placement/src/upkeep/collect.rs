@@ -34,11 +34,13 @@ pub struct Collect {
     /// The owners that a sweep has not reached.
     unswept: Option<KeyRange>,
     rested_since: Option<Instant>,
+    /// The grace by which the agenda's times were set.
+    grace: Duration,
 }
 
 impl Default for Collect {
     fn default() -> Self {
-        Self { unswept: Some(KeyRange::default()), rested_since: None }
+        Self { unswept: Some(KeyRange::default()), rested_since: None, grace: Duration::ZERO }
     }
 }
 
@@ -53,8 +55,12 @@ impl Chore for Collect {
 
     async fn turn(&mut self, node: &Node) -> Result<()> {
         let (ring, agenda) = (node.files.view.ring(), &node.board.to_collect);
+        let grace = ring.settings.collection_grace();
+        if std::mem::replace(&mut self.grace, grace) > grace {
+            agenda.sweep_after(Duration::ZERO);
+        }
         // A hot file is always due, and need not be looked at more often than this.
-        let pause = (ring.settings.collection_grace() / 10).min(MAX_PAUSE);
+        let pause = (grace / 10).min(MAX_PAUSE);
         if self.rested_since.is_some_and(|since| since.elapsed() < pause) {
             return Ok(());
         } else if self.unswept.is_none() && agenda.take_sweep() {
@@ -151,11 +157,7 @@ async fn condemn(node: &Node, path: &FilePath, fences: bool) -> Result<Vec<Exten
             }
             false => Duration::ZERO,
         };
-        // Not for longer than a minute, since `gc_after` may be lowered.
-        node.board.to_collect.note(
-            path.clone(),
-            grace.saturating_sub(age).clamp(TURN_EVERY, grace.min(10 * MAX_PAUSE)),
-        );
+        node.board.to_collect.note(path.clone(), grace.saturating_sub(age).max(TURN_EVERY));
         ripe.extend((age >= grace).then_some((id, stamp)));
     }
     let Some(fence) = above(&ripe).filter(|_| fences && !ring.awaits_fsck) else {

@@ -76,16 +76,15 @@ impl Plan {
         self.run.len() >= MAX_RUN_PIECES
     }
 
-    /// A run that may yet grow leaves out pieces that are much larger than all after them. So a
+    /// A run that may yet grow leaves out pieces that are larger than all after them. So a
     /// byte is copied a few times in all, however slowly the file grows.
     fn range(&self) -> Option<Range<u64>> {
         let end = self.run.last()?.end;
         let is_closed = self.done_to >= end;
         let mut worth_it = self.run[..self.run.len() - 1].iter();
         Some(
-            worth_it
-                .find(|piece| is_closed || piece.end - piece.start <= 2 * (end - piece.end))?
-                .start..end,
+            worth_it.find(|piece| is_closed || piece.end - piece.start <= end - piece.end)?.start
+                ..end,
         )
     }
 }
