@@ -15,6 +15,8 @@ fn a_minority_reads_stale_and_its_appends_join_the_file_once_and_in_order() {
         swarm.wait(SECOND).await;
         swarm.isolate(&[0, 1]);
         swarm.append("/log", b"majority,").await?;
+        // By its own clock, its appends have waited for longer than they may.
+        swarm.skew_clock(0, -365 * 24 * 3600 * 1000);
         let cut_off = swarm.via(0);
         assert!(matches!(cut_off.read("/log").await, Err(Error::Unavailable(_))));
         assert_eq!(cut_off.read_stale("/log").await?, b"before,");

@@ -94,9 +94,12 @@ impl Files {
             outcome => return Ok(Appended::Landed(outcome??)),
         };
 
-        let Ok(known) = self.stale_summary(path).await else { return Err(setback) };
-        let deferral =
-            Deferral { time: self.rpc.env.now(), meant_for: known.map(|file| file.generation) };
+        let Ok((seen, known)) = self.stale_summary(path).await else { return Err(setback) };
+        let deferral = Deferral {
+            time: self.rpc.env.now(),
+            seen,
+            meant_for: known.map(|file| file.generation),
+        };
         let stash = Stash { path: path.clone(), id, deferral, name, attributes };
         let wanted = known.map_or(attributes.copies, |file| file.copies).count();
         match self.stash(&stash, bytes, wanted).await {

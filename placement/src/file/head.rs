@@ -127,6 +127,7 @@ impl Sight {
                 version: floor.version,
                 fence: floor.revision(),
                 calls: Ledger::forgotten_through(floor.revision()),
+                parcels: Ledger::forgotten_through(floor.revision()),
                 ..Head::default()
             },
         };

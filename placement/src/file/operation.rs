@@ -53,6 +53,8 @@ pub struct Parcel {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Deferral {
     pub time: Timestamp,
+    /// The newest revision that its sender could learn of.
+    pub seen: Revision,
     /// `None` if its sender knew of no such file.
     pub meant_for: Option<Generation>,
 }

@@ -104,8 +104,12 @@ impl Head {
             (setting.settings.id_retention, self.summary().map(|file| file.generation));
         let outcome = match deferral {
             None if self.parcels.count() >= MAX_NAMES => return Ok(Err(Refused::TooManyNames)),
-            // It may have landed, and its receipt may have expired.
-            Some(deferral) if deferral.time.plus(kept) < setting.clocks.latest => {
+            // It may have landed, and its receipt have expired. Its sender's clock is not believed
+            // alone, and neither is the floor that a new head inherits.
+            Some(deferral)
+                if deferral.time.plus(kept) < setting.clocks.latest
+                    && self.parcels.has_forgotten_since(deferral.seen) =>
+            {
                 Err(Refused::Overdue)
             }
             Some(deferral) if deferral.meant_for.is_some_and(|meant| Some(meant) != now) => {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dunlin_gossip::{Call, Catalog, CatalogEntry, Contact};
+use dunlin_gossip::{Call, Catalog, CatalogEntry, Contact, Revision};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
@@ -58,9 +58,14 @@ impl Files {
         Ok(memories)
     }
 
-    pub(super) async fn stale_summary(&self, path: &FilePath) -> Result<Option<Summary>> {
-        let newest = self.recall(path).await?.pop();
-        Ok(Synopsis::decode(&newest.map(|(entry, _)| entry.value).unwrap_or_default())?.file)
+    /// The newest revision that a node in reach knows of, and the file as it was then.
+    pub(super) async fn stale_summary(
+        &self,
+        path: &FilePath,
+    ) -> Result<(Revision, Option<Summary>)> {
+        let at_least = self.view.ring().epoch.first_revision();
+        let Some((newest, _)) = self.recall(path).await?.pop() else { return Ok((at_least, None)) };
+        Ok((newest.revision.max(at_least), Synopsis::decode(&newest.value)?.file))
     }
 
     /// The newest version that is known to have been chosen, and whose head is in reach.
