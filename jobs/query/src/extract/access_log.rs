@@ -111,6 +111,10 @@ fn number<T: std::str::FromStr>(
 }
 
 fn parse(line: &str) -> Result<Hit<'_>, &'static str> {
+    // Servers escape it, so it is a line end, and the hits after it would pass for extra fields.
+    if line.trim_ascii_end().contains('\r') {
+        return Err("it holds a bare carriage return; lines must end in LF or CRLF");
+    }
     let mut rest = line;
     let (client, ident) = (word(&mut rest), word(&mut rest));
     let (user, after) = rest.split_once('[').ok_or("it has no [time]")?;
@@ -262,6 +266,7 @@ mod tests {
         for (line, cause) in [
             (format!(r#"example.com:80 {FRONT} "GET / HTTP/1.1" 200 1"#), "three fields"),
             (format!(r#"{FRONT} "GET /cut"#), "no status"),
+            (format!("{FRONT} \"-\" 200 1 \"-\" \"-\"\r").repeat(2), "carriage return"),
             (format!(r#"{FRONT} "GET / HTTP/1.1" 200 1.5"#), "no byte count"),
             (r#"a - - [31/Feb/2026:00:00:00 +0000] "-" 200 1"#.into(), "its time"),
             (r#"a - - [] "-" 200 1"#.into(), "its time"),
