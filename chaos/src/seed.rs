@@ -94,6 +94,7 @@ async fn story(setup: Setup, run: &mut Run) -> anyhow::Result<()> {
     let workload = Workload::new(&swarm, nemesis.bad_disk);
     let outcome = async {
         work_under_faults(&swarm, &workload, &mut nemesis).await?;
+        anyhow::ensure!(workload.violations.borrow().is_empty(), "a guarantee is broken already");
         reckon(&swarm, &workload, &nemesis).await
     };
     let outcome = outcome.await;
