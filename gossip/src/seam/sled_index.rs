@@ -39,8 +39,8 @@ fn guarded<T>(work: impl FnOnce() -> sled::Result<T>) -> io::Result<T> {
 }
 
 fn open(folder: &Path) -> io::Result<Rows> {
-    let config = sled::Config::new().path(folder).cache_capacity(CACHE_BYTES);
-    let open = || guarded(|| config.clone().segment_size(SEGMENT_BYTES).open().map(Rows::Sled));
+    let config = || sled::Config::new().path(folder).cache_capacity(CACHE_BYTES);
+    let open = || guarded(|| config().segment_size(SEGMENT_BYTES).open().map(Rows::Sled));
     // A database that this process has just dropped keeps its lock until its threads end.
     for _ in 0..100 {
         match open() {

@@ -38,7 +38,9 @@ fn the_first_command_of_the_readme_prints_the_answer() {
     let (folder, script, log) =
         (tempfile::tempdir().unwrap(), example("qcount.scope"), example("search.log"));
     let args = ["run", &script, "--local", "5", "--put", &log, "--format", "csv"];
-    assert_eq!(run(dunlin(folder.path(), &args), b"").ok(), SAMPLE_ANSWER);
+    let ran = run(dunlin(folder.path(), &args), b"");
+    assert_eq!(ran.stderr.lines().count(), 2, "only the job and its output are named: {ran:?}");
+    assert_eq!(ran.ok(), SAMPLE_ANSWER);
 }
 
 #[test]
