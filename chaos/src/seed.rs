@@ -99,7 +99,7 @@ async fn story(setup: Setup, run: &mut Run) -> anyhow::Result<()> {
     };
     let outcome = outcome.await;
 
-    let seen_at_once = workload.violations.take().into_iter().next();
+    let seen_at_once = workload.violations.take();
     let events = workload.into_events(outcome.as_deref().ok());
     run.trace = swarm.network.trace().into();
     run.faults = nemesis.faults;
@@ -107,7 +107,9 @@ async fn story(setup: Setup, run: &mut Run) -> anyhow::Result<()> {
         .iter()
         .filter(|event| matches!(event.answer, crate::history::Answer::Written { .. }))
         .count();
-    run.violation = seen_at_once.or_else(|| check::check(&events).err());
+    // The gravest, so that leftover garbage cannot hide a lost write.
+    let violations = seen_at_once.into_iter().chain(check::check(&events).err());
+    run.violation = violations.min_by_key(|violation| violation.guarantee);
     outcome.map(drop)
 }
 

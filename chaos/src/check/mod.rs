@@ -14,7 +14,7 @@ use serde::Serialize;
 use self::model::{FileModel, Step};
 use crate::history::{Answer, Event, Request};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[non_exhaustive]
 pub enum Guarantee {
     /// An acknowledged write is fsynced on enough nodes.
