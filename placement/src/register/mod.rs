@@ -10,6 +10,8 @@
 mod acceptor;
 mod canvass;
 mod home;
+#[cfg(test)]
+mod model_tests;
 mod proposer;
 mod purge;
 mod survey;
