@@ -55,8 +55,7 @@ impl<'a> Nemesis<'a> {
                 jitter_ms: dice.pick(&[0, 5, 40]),
             }),
             55..63 if swarm.size() < self.first_size + MAX_JOINS => _ = swarm.add_node(),
-            // Not while it recovers: a garbled last group cannot be told from a torn one.
-            63..69 if swarm.peer(node).is_some() => swarm.disk(node).set_faults(DiskFaults {
+            63..69 => swarm.disk(node).set_faults(DiskFaults {
                 failed_writes: dice.pick(&[0.0, 0.1, 1.0]),
                 garbled_reads: dice.pick(&[0.0, 0.3]),
                 is_nearly_full: dice.chance(0.3),

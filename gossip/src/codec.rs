@@ -22,7 +22,9 @@ pub(crate) fn config() -> impl Config {
 }
 
 pub fn encode<T: Serialize + ?Sized>(value: &T) -> Bytes {
-    let mut bytes = vec![VERSION];
+    // Most values fit, and growing a vector from one byte took longer than encoding them.
+    let mut bytes = Vec::with_capacity(128);
+    bytes.push(VERSION);
     bincode::serde::encode_into_std_write(value, &mut bytes, config())
         .expect("plain data always encodes into a vector");
     bytes.into()

@@ -6,10 +6,13 @@ use rand::{
     distr::{Distribution, StandardUniform},
     rngs::StdRng,
 };
-use tokio::{runtime::Handle, task::JoinHandle};
+use tokio::{runtime::Handle, sync::Semaphore, task::JoinHandle};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::seam::{Clock, SystemClock, Timestamp};
+
+/// Each thread keeps a heap of its own, so hundreds of them cost hundreds of MiB.
+const OFFLOADED_AT_ONCE: usize = 24;
 
 /// One peer's clock, randomness and tasks. Timers are tokio's, which the simulator pauses.
 #[derive(Clone)]
@@ -20,6 +23,7 @@ struct Inner {
     random: Mutex<StdRng>,
     /// A simulated peer has no threads: they would finish in an order that no seed decides.
     has_threads: bool,
+    threads: Semaphore,
     runtime: Handle,
     tasks: TaskTracker,
     stopping: CancellationToken,
@@ -40,6 +44,7 @@ impl Env {
             clock,
             random: Mutex::new(random),
             has_threads,
+            threads: Semaphore::new(OFFLOADED_AT_ONCE),
             runtime: Handle::current(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
@@ -93,6 +98,7 @@ impl Env {
         if !self.0.has_threads {
             return work();
         }
+        let _thread = self.0.threads.acquire().await;
         match self.0.tasks.spawn_blocking_on(work, &self.0.runtime).await {
             Ok(value) => value,
             Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),

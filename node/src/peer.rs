@@ -76,7 +76,7 @@ impl Peer {
 
     /// The `HOST:PORT` at which others can join through this node. A client has none.
     pub fn address(&self) -> Option<String> {
-        self.store.address().map(ToString::to_string)
+        self.store.contact().map(|contact| contact.address.to_string())
     }
 
     /// The swarm secret, which others need to join.

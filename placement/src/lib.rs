@@ -39,9 +39,8 @@ pub use audit::{Audit, Fault, Problem};
 pub use error::{Error, Result};
 pub use extent::{Copies, Depth, ExtentId, Source};
 pub use file::{
-    Appended, Attributes, Condition, Cut, Files, Generation, Intent, Lease, Listed,
-    MAX_DEFERRED_BYTES, Name, Part, Payload, Piece, Placed, Snapshot, Summary, Upload, Version,
-    Written,
+    Appended, Attributes, Condition, Cut, Files, Generation, Intent, Listed, MAX_DEFERRED_BYTES,
+    Name, Part, Payload, Piece, Pin, Placed, Snapshot, Summary, Upload, Version, Written,
 };
 pub use path::{FilePath, MAX_PATH_BYTES};
 pub use ring::{Epoch, Member, Ring, Standing};

@@ -8,6 +8,7 @@ use crate::Error;
 pub const MAX_PATH_BYTES: usize = 1100;
 
 pub const SYSTEM_FOLDER: &str = "/.dunlin/";
+pub const PINS_FOLDER: &str = "/.dunlin/pins/";
 pub const UNDELIVERED_FOLDER: &str = "/.dunlin/undelivered/";
 
 /// A file's name. It gains a leading `/` if it has none, and is otherwise kept as given:
@@ -35,6 +36,10 @@ impl FilePath {
 
     pub fn is_system(&self) -> bool {
         self.0.starts_with(SYSTEM_FOLDER)
+    }
+
+    pub(crate) fn is_pin(&self) -> bool {
+        self.0.starts_with(PINS_FOLDER)
     }
 
     /// Parses a path that a user wants to change.

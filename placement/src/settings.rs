@@ -19,6 +19,7 @@ pub struct Settings {
     pub evict_after: Duration,
     pub gc_after: Duration,
     pub scrub_every: Duration,
+    pub job_retention: Duration,
 }
 
 impl Default for Settings {
@@ -30,6 +31,7 @@ impl Default for Settings {
             evict_after: DAY,
             gc_after: Duration::from_secs(3600),
             scrub_every: 30 * DAY,
+            job_retention: DAY,
         }
     }
 }
@@ -42,7 +44,7 @@ impl Settings {
     }
 
     /// How long an open write or a pin lasts without being renewed.
-    pub(crate) fn lease(&self) -> Duration {
+    pub fn lease(&self) -> Duration {
         self.gc_after.max(Duration::from_secs(15))
     }
 
@@ -58,13 +60,14 @@ impl Settings {
 }
 
 impl Settings {
-    fn durations(&mut self) -> [(&'static str, &mut Duration); 5] {
+    fn durations(&mut self) -> [(&'static str, &mut Duration); 6] {
         [
             ("id_retention", &mut self.id_retention),
             ("repair_after", &mut self.repair_after),
             ("evict_after", &mut self.evict_after),
             ("gc_after", &mut self.gc_after),
             ("scrub_every", &mut self.scrub_every),
+            ("job_retention", &mut self.job_retention),
         ]
     }
 
@@ -86,7 +89,7 @@ impl Settings {
             let known: Vec<_> = self.pairs().into_iter().map(|(name, _)| name).collect();
             let known = known.join(", ");
             return Err(Error::Invalid(format!(
-                "there is no setting `{key}`; a swarm has {known}, and each node has memory and slots"
+                "there is no setting `{key}`; a swarm has {known}, and each node has memory, slots, max_jobs and max_queued"
             )));
         }
         Ok(())

@@ -2,12 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use dunlin_gossip::{Address, Catalog, Contact, Membership, NodeId, Rpc, Supervisor};
+use dunlin_gossip::{
+    Address, Catalog, Contact, Membership, NodeId, Observer, Rpc, Supervisor, seam::KeyRange,
+};
 
 use crate::{
-    Error, Files, Member, Result, Ring, Settings, Storage,
+    Error, FilePath, Files, Member, Result, Ring, Settings, Storage, Summary,
     extent::{self, Shelf},
-    log::Space,
+    file::head::Synopsis,
+    log::{PAGE_ROWS, Space},
     register::Registers,
     ring::{Application, View, contacts, steward::Steward},
     status,
@@ -41,8 +44,8 @@ pub struct Store {
     pub(crate) rpc: Rpc,
     pub(crate) view: View,
     files: Files,
-    /// Where a node is reached, and its board. A client has neither.
-    node: Option<(Address, Arc<Board>)>,
+    /// A client has none of these.
+    node: Option<(Contact, Arc<Board>, Catalog)>,
 }
 
 impl Store {
@@ -86,7 +89,7 @@ impl Store {
         let (view, replaces) = enter(&rpc, &storage, &me, &config, &shelf).await?;
 
         let store = Self {
-            node: Some((config.address, board.clone())),
+            node: Some((me.contact.clone(), board.clone(), catalog.clone())),
             ..Self::new(rpc.clone(), view, config.timeout)
         };
         let (view, files) = (store.view.clone(), store.files.clone());
@@ -112,7 +115,7 @@ impl Store {
     /// Waits until this node can no longer be the member that it is, and returns why.
     pub async fn ended(&self) -> Error {
         match &self.node {
-            Some((_, board)) if let Some(cause) = board.ended().await => cause,
+            Some((_, board, _)) if let Some(cause) = board.ended().await => cause,
             _ => std::future::pending().await,
         }
     }
@@ -121,8 +124,35 @@ impl Store {
         &self.rpc
     }
 
-    pub fn address(&self) -> Option<&Address> {
-        self.node.as_ref().map(|(address, _)| address)
+    /// Where this node is reached.
+    pub fn contact(&self) -> Option<Contact> {
+        self.node.as_ref().map(|(contact, ..)| contact.clone())
+    }
+
+    /// Shows `observer` each file under `prefix` that this node has heard of, and from then on
+    /// each change that it hears of, a removal as `None`. It may be late, and must not block.
+    pub async fn observe(
+        &self,
+        prefix: &'static str,
+        observer: impl Fn(FilePath, Option<Summary>) + Send + Sync + 'static,
+    ) -> Result<()> {
+        let Some((_, board, catalog)) = &self.node else { return Ok(()) };
+        let observer: Observer = Arc::new(move |entry| {
+            if entry.key.starts_with(prefix.as_bytes())
+                && let (Ok(path), Ok(head)) =
+                    (FilePath::of_name(&entry.key), Synopsis::decode(&entry.value))
+            {
+                observer(path, head.file);
+            }
+        });
+        board.observers.lock().push(observer.clone());
+        let mut rest = KeyRange::with_prefix(prefix.as_bytes());
+        loop {
+            let entries = catalog.scan(rest.clone(), PAGE_ROWS).await?;
+            let Some(last) = entries.last() else { return Ok(()) };
+            rest.start = KeyRange::successor(&last.key);
+            entries.iter().for_each(&*observer);
+        }
     }
 
     pub fn files(&self) -> &Files {

@@ -120,7 +120,7 @@ fn a_slow_read_follows_a_merge_and_fails_after_an_overwrite_unless_it_is_pinned(
         swarm.put("/lost", &bytes).await?;
         swarm.put("/pinned", &bytes).await?;
         let (lost, pinned) = (swarm.snapshot("/lost").await?, swarm.snapshot("/pinned").await?);
-        let pin = swarm.files().pin([&pinned]);
+        swarm.files().pin("reader", &[pinned.pin()], 100 * LONG).await?;
         swarm.put("/lost", b"newer").await?;
         swarm.put("/pinned", b"newer").await?;
         swarm.wait(LONG).await;
@@ -137,7 +137,7 @@ fn a_slow_read_follows_a_merge_and_fails_after_an_overwrite_unless_it_is_pinned(
                 .to_string()
                 .contains("replaced")
         );
-        drop(pin);
+        swarm.files().unpin("reader").await?;
         Ok(swarm.come_to_rest().await?)
     });
 }

@@ -74,15 +74,17 @@ fn an_append_whose_node_died_before_answering_lands_once_and_reports_its_offset(
 fn a_put_that_is_sent_again_after_many_overwrites_is_not_applied_again() {
     simulate(5, async |swarm| {
         let path = "/a".parse()?;
-        let (intent, old) =
-            (swarm.files().intend(&path).await?, swarm.upload(&path, b"old").await?);
-        let landed = swarm.files().put_as(intent, &path, old.clone()).await?;
+        let (intent, old) = (
+            (swarm.files().intend(&path).await?.0, dunlin_placement::Condition::Always),
+            swarm.upload(&path, b"old").await?,
+        );
+        let landed = swarm.files().put_as(intent, &path, old.clone()).await??;
         for pause in [0, 3600] {
             swarm.wait(pause * SECOND / 4).await;
             for _ in 0..40 {
                 swarm.put("/a", b"new").await?;
             }
-            match swarm.files().put_as(intent, &path, old.clone()).await {
+            match swarm.files().put_as(intent, &path, old.clone()).await? {
                 Ok(receipt) => assert_eq!(receipt, landed),
                 Err(error) => assert!(pause > 0 && matches!(error, Error::Unknown(_)), "{error}"),
             }

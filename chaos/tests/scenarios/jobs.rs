@@ -44,7 +44,7 @@ async fn graph(swarm: &Swarm) -> anyhow::Result<Graph> {
         ..Stage::default()
     };
     let inputs = vec![graph.add(stage("produce", PRODUCERS))];
-    let output = Some(Output { intent: swarm.files().intend(&path).await?, path });
+    let output = Some(Output { intent: swarm.files().intend(&path).await?.0, path });
     graph.add(Stage { inputs, output, ..stage("gather", 1) });
     Ok(graph)
 }

@@ -142,3 +142,22 @@ fn a_file_of_one_copy_names_exactly_what_a_lost_node_took() {
         Ok(())
     });
 }
+
+#[test]
+fn what_a_disk_only_misreads_is_not_given_up_for_rotten() {
+    simulate_with(&brisk(1), async |swarm| {
+        let paths = || (0..20).map(|number| format!("/{number}"));
+        for path in paths() {
+            swarm.put(&path, path.as_bytes()).await?;
+        }
+        let mut faults = DiskFaults::default();
+        faults.garbled_reads = 0.5;
+        swarm.set_disk_faults(0, faults);
+        swarm.wait(120 * SECOND).await;
+        swarm.set_disk_faults(0, DiskFaults::default());
+        for path in paths() {
+            assert_eq!(swarm.read(&path).await?, path.as_bytes());
+        }
+        Ok(())
+    });
+}

@@ -16,10 +16,10 @@ use crate::{codec, seam::KeyRange};
 pub struct Digest(u128);
 
 impl Digest {
-    pub fn toggle(&mut self, entry: &CatalogEntry) {
+    fn of(entry: &CatalogEntry) -> Self {
         let mut hash = [0; 16];
         hash.copy_from_slice(&blake3::hash(&codec::encode(entry)).as_bytes()[..16]);
-        self.0 ^= u128::from_le_bytes(hash);
+        Self(u128::from_le_bytes(hash))
     }
 }
 
@@ -47,9 +47,10 @@ impl Digests {
     }
 
     pub fn toggle(&mut self, entry: &CatalogEntry) {
-        self.root.toggle(entry);
+        let own = Digest::of(entry);
+        self.root.0 ^= own.0;
         if let Some((_, digest)) = self.by_start.range_mut(..=entry.key.clone()).next_back() {
-            digest.toggle(entry);
+            digest.0 ^= own.0;
         }
     }
 
@@ -62,7 +63,8 @@ impl Digests {
     /// Starts a span at `key`. `moved` are the entries, counted already, that now fall in it.
     pub fn split(&mut self, key: Bytes, moved: &[CatalogEntry]) {
         moved.iter().for_each(|entry| self.toggle(entry));
-        self.by_start.insert(key, Digest::default());
+        // A copy, since the key may be a slice of a whole page of rows.
+        self.by_start.insert(Bytes::copy_from_slice(&key), Digest::default());
         moved.iter().for_each(|entry| self.toggle(entry));
     }
 

@@ -121,9 +121,9 @@ impl Catalog {
         }
     }
 
-    pub async fn tidy(&self) -> io::Result<()> {
+    pub async fn tidy(&self, is_quiet: bool) -> io::Result<()> {
         let table = self.table.clone();
-        self.rpc.env.offload(move || table.tidy()).await
+        self.rpc.env.offload(move || table.tidy(is_quiet)).await
     }
 
     /// The entries for those of `keys` that have one.

@@ -100,8 +100,8 @@ impl Table {
         Ok(())
     }
 
-    pub fn tidy(&self) -> io::Result<()> {
-        self.index.tidy()
+    pub fn tidy(&self, is_quiet: bool) -> io::Result<()> {
+        self.index.tidy(is_quiet)
     }
 }
 

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-/// A key and its new value, or `None` to remove it.
+/// A key and its new value, which is never empty, or `None` to remove it.
 pub type IndexChange = (Bytes, Option<Bytes>);
 
 /// The keys from `start` up to, and not including, `end`.
@@ -49,8 +49,8 @@ pub trait Index: Send + Sync {
     fn apply(&self, changes: Vec<IndexChange>) -> io::Result<()>;
     /// Empties it, and makes it work again if it had failed.
     fn clear(&self) -> io::Result<()>;
-    /// Gives back the space of rows that are gone, if that is worth it.
-    fn tidy(&self) -> io::Result<()> {
+    /// Keeps it quick, and gives back the space of rows that are gone. It may take long.
+    fn tidy(&self, _is_quiet: bool) -> io::Result<()> {
         Ok(())
     }
 }

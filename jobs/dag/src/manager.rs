@@ -229,12 +229,17 @@ async fn attend(
 async fn publish(store: &Store, outputs: Outputs) -> Result<(), Failure> {
     for (number, (Output { path, intent }, payload)) in outputs.into_iter().enumerate() {
         let payload = payload.ok_or_else(|| Failure::program(format!("no vertex wrote {path}")))?;
-        store.files().put_as(intent, &path, payload).await.map_err(|error| match error {
-            Error::Unavailable(cause) if number > 0 => Error::Failed(format!(
-                "the outputs before {path} were published, and it was not: {cause}"
-            )),
-            error => error,
-        })?;
+        store
+            .files()
+            .put_as((intent, dunlin_placement::Condition::Always), &path, payload)
+            .await
+            .flatten()
+            .map_err(|error| match error {
+                Error::Unavailable(cause) if number > 0 => Error::Failed(format!(
+                    "the outputs before {path} were published, and it was not: {cause}"
+                )),
+                error => error,
+            })?;
     }
     Ok(())
 }

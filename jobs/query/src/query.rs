@@ -6,7 +6,7 @@ use arrow::{array::RecordBatch, datatypes::SchemaRef};
 use datafusion::{error::DataFusionError, sql::sqlparser::tokenizer::Location};
 use dunlin_dag::{Failure, Graph, Job, JobId, Output, Report, Stage, StageId, Vertex};
 use dunlin_gossip::codec;
-use dunlin_placement::{FilePath, Lease, Placed, Snapshot, Store};
+use dunlin_placement::{FilePath, Placed, Snapshot, Store};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 
 use crate::{
@@ -66,8 +66,6 @@ struct Plan {
     paths: Vec<FilePath>,
     /// A path that is named twice is read as of one moment.
     snapshots: BTreeMap<FilePath, (Snapshot, Arc<[Placed]>)>,
-    /// Keep the collector away from its inputs and its outputs while it runs.
-    leases: Vec<Lease>,
 }
 
 impl Plan {
@@ -80,7 +78,6 @@ impl Plan {
             rowsets: Vec::new(),
             paths: Vec::new(),
             snapshots: BTreeMap::new(),
-            leases: Vec::new(),
         };
         for (position, step) in steps.iter().enumerate() {
             let stages_before = plan.graph.stages.len();
@@ -94,9 +91,12 @@ impl Plan {
             }
         }
         if !plan.snapshots.is_empty() {
-            plan.leases.push(
-                plan.store.files().pin(plan.snapshots.values().map(|(snapshot, _)| snapshot)),
-            );
+            let (pins, span) = (plan.snapshots.values(), plan.store.ring().settings.lease());
+            let pins: Vec<_> = pins.map(|(snapshot, _)| snapshot.pin()).collect();
+            plan.store
+                .files()
+                .pin(&plan.store.rpc().env.random::<u64>().to_string(), &pins, span)
+                .await?;
         }
         Ok(plan)
     }
@@ -117,8 +117,8 @@ impl Plan {
         let (stage, schema) = planned.map_err(|error| mistake(text, step.at, &error))?;
 
         for (path, format) in step.outputs.iter().cloned() {
-            let intent = self.store.files().intend(&path).await?;
-            self.leases.push(self.store.files().hold_open(&path, intent));
+            let intent = self.store.files().intend(&path).await?.0;
+            self.store.files().hold(&path, intent, self.store.ring().settings.lease()).await?;
             let code = Code::Output {
                 intent,
                 rows: stage,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{
-    Condition, Name, Payload, Snapshot, Written,
+    Condition, Name, Payload, Snapshot, Version, Written,
     batcher::{self, ReadHead, Submit},
     head::{Head, Sight},
     ledger::ReceiptId,
@@ -150,7 +150,12 @@ impl Files {
             if let Content::Carried(_, copies) = &mut payload.content {
                 *copies = seen.copies.unwrap_or(payload.attributes.copies);
             }
-            let append = Change::Append { payload: payload.clone(), name, parcel };
+            let append = Change::Append {
+                payload: payload.clone(),
+                condition: Condition::Always,
+                name,
+                parcel,
+            };
             tries_left -= 1;
             match self.submit(self.new_intent(seen.revision), path, append).await? {
                 // The file was replaced since it was seen. The refusal has shown the new one.
@@ -158,6 +163,22 @@ impl Files {
                 outcome => return Ok(outcome),
             }
         }
+    }
+
+    /// Adds to the file, unless anyone has written to it since `version`.
+    pub async fn append_at(
+        &self,
+        path: &FilePath,
+        payload: Payload,
+        version: Version,
+    ) -> Result<Written> {
+        let append = Change::Append {
+            payload,
+            condition: Condition::IfVersion(version),
+            name: None,
+            parcel: None,
+        };
+        self.change(path, append).await
     }
 
     pub async fn seal(&self, path: &FilePath) -> Result<Written> {
@@ -174,19 +195,22 @@ impl Files {
     }
 
     /// Fixes the identity of a put that others may make, and repeat, on this peer's behalf.
-    pub async fn intend(&self, path: &FilePath) -> Result<Intent> {
-        Ok(self.new_intent(self.sight(path).await?.head.revision))
+    /// The condition is that nobody else writes first.
+    pub async fn intend(&self, path: &FilePath) -> Result<(Intent, Condition)> {
+        let head = self.sight(path).await?.head;
+        let unchanged =
+            head.summary().map_or(Condition::IfAbsent, |file| Condition::IfVersion(file.version));
+        Ok((self.new_intent(head.revision), unchanged))
     }
 
+    /// The inner error is the head's last word. After the outer, the same call may yet succeed.
     pub async fn put_as(
         &self,
-        intent: Intent,
+        (intent, condition): (Intent, Condition),
         path: &FilePath,
         payload: Payload,
-    ) -> Result<Written> {
-        Ok(self
-            .submit(intent, path, Change::Put { payload, condition: Condition::Always })
-            .await??)
+    ) -> Result<Result<Written>> {
+        Ok(self.submit(intent, path, Change::Put { payload, condition }).await?.map_err(Into::into))
     }
 
     pub(crate) async fn keep_up(&self, path: &FilePath, upkeep: Upkeep) -> Result<()> {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{
-    Attributes, Condition, Cut, Files, Name, Payload, Written,
+    Attributes, Condition, Files, Name, Written,
     ledger::ReceiptId,
     operation::{Deferral, Parcel, Refused},
 };
@@ -60,17 +60,6 @@ impl Stash {
 }
 
 impl Files {
-    async fn payload(
-        &self,
-        path: &FilePath,
-        bytes: &[u8],
-        attributes: Attributes,
-    ) -> Result<Payload> {
-        let mut upload = self.upload(path, Cut::After(b'\n')).creating(attributes).for_append();
-        upload.write(bytes).await?;
-        upload.finish().await
-    }
-
     /// Appends now if a majority can be reached, and otherwise later.
     pub async fn append_or_defer(
         &self,

@@ -1,74 +1,77 @@
 //! Keeping the collector away from a long write, or from what a long job reads.
 //!
-//! Both wait a while before they say anything, since nothing is collected within `gc_after`.
-//! Both are leases: one whose holder has died runs out.
+//! Both are leases, so one whose holder has died runs out. Neither is needed at once, since
+//! nothing is collected within `gc_after`.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use dunlin_gossip::{Revision, codec};
 use futures::TryStreamExt;
-use tokio::time::sleep;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Attributes, Condition, Cut, Files, Intent, Listed, Snapshot, operation::Upkeep};
-use crate::{FilePath, Result};
+use super::{Attributes, Condition, Files, Intent, Listed, Snapshot, operation::Upkeep};
+use crate::{Error, FilePath, Result, path::PINS_FOLDER};
 
-const PINS_FOLDER: &str = "/.dunlin/pins/";
 const MAX_FIRST_WAIT: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(1);
 
 /// It is renewed until it is dropped.
-#[must_use]
-pub struct Lease {
-    _renewing: AbortOnDropHandle<Option<()>>,
+pub(super) type Lease = AbortOnDropHandle<Option<()>>;
+
+/// Names a snapshot that is to stay readable.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Pin(FilePath, Revision);
+
+impl Snapshot {
+    pub fn pin(&self) -> Pin {
+        Pin(self.path.clone(), self.revision)
+    }
+}
+
+fn pins_of(holder: &str) -> Result<FilePath> {
+    format!("{PINS_FOLDER}{holder}").parse()
 }
 
 impl Files {
-    fn lease<F: Future<Output = Result<()>> + Send>(
-        &self,
-        renew: impl Fn(Files) -> F + Send + 'static,
-    ) -> Lease {
-        let files = self.clone();
-        let renewing = async move {
-            let (began, mut wait) = (tokio::time::Instant::now(), Duration::ZERO);
+    pub(super) fn keep_holding(&self, path: &FilePath, intent: Intent) -> Lease {
+        let (files, path) = (self.clone(), path.clone());
+        AbortOnDropHandle::new(self.rpc.env.spawn(async move {
+            let (began, mut wait) = (Instant::now(), Duration::ZERO);
             loop {
                 // In short steps, since the settings may change.
                 sleep(RETRY).await;
                 let settings = files.view.ring().settings.clone();
                 let first = (settings.collection_grace() / 5).min(MAX_FIRST_WAIT);
-                if began.elapsed() >= first.max(wait) && renew(files.clone()).await.is_ok() {
+                if began.elapsed() >= first.max(wait)
+                    && files.hold(&path, intent, settings.lease()).await.is_ok()
+                {
                     wait = began.elapsed() + settings.lease() / 4;
                 }
             }
-        };
-        Lease { _renewing: AbortOnDropHandle::new(self.rpc.env.spawn(renewing)) }
+        }))
     }
 
-    /// Keeps the extents that are stored for `intent` from being taken for garbage.
-    pub fn hold_open(&self, path: &FilePath, intent: Intent) -> Lease {
-        let path = path.clone();
-        self.lease(move |files| {
-            let (path, hold) =
-                (path.clone(), Upkeep::Hold { write: intent.write, stamp: intent.seen });
-            async move { files.keep_up(&path, hold).await }
-        })
+    /// Keeps the extents that are stored for `intent` from being taken for garbage, for `span`.
+    pub async fn hold(&self, path: &FilePath, intent: Intent, span: Duration) -> Result<()> {
+        self.keep_up(path, Upkeep::Hold { write: intent.write, stamp: intent.seen, span }).await
     }
 
-    /// Keeps `snapshots` readable, whatever is done to their files.
-    pub fn pin<'a>(&self, snapshots: impl IntoIterator<Item = &'a Snapshot>) -> Lease {
-        let pinned: Vec<_> = snapshots.into_iter().map(|s| (s.path.clone(), s.revision)).collect();
-        let (pinned, id) = (codec::encode(&pinned), self.rpc.env.random::<u64>());
-        self.lease(move |files| {
-            let pinned = pinned.clone();
-            async move {
-                let path = format!("{PINS_FOLDER}{id:016x}").parse()?;
-                let ttl = Some(files.view.ring().settings.lease());
-                let attributes = Attributes { ttl, ..Attributes::default() };
-                let mut upload = files.upload(&path, Cut::Anywhere).creating(attributes);
-                upload.write(&pinned).await?;
-                files.put(&path, upload.finish().await?, Condition::Always).await.map(drop)
-            }
-        })
+    /// Keeps snapshots readable for `span`, whatever is done to their files. It replaces what
+    /// `holder` has pinned before.
+    pub async fn pin(&self, holder: &str, pins: &[Pin], span: Duration) -> Result<()> {
+        let (path, attributes) =
+            (pins_of(holder)?, Attributes { ttl: Some(span), ..Attributes::default() });
+        let payload = self.payload(&path, &codec::encode(pins), attributes).await?;
+        self.put(&path, payload, Condition::Always).await.map(drop)
+    }
+
+    pub async fn unpin(&self, holder: &str) -> Result<()> {
+        match self.remove(&pins_of(holder)?).await {
+            Ok(_) | Err(Error::NotFound) => Ok(()),
+            Err(error) => Err(error),
+        }
     }
 
     /// The oldest revision of each path that is pinned now.
@@ -77,9 +80,9 @@ impl Files {
         while let Some(Listed::File(pin, _)) = listing.try_next().await? {
             let Some(pin) = self.snapshot(&pin).await? else { continue };
             let bytes = self.read(&pin, 0..u64::MAX).try_collect::<Vec<_>>().await?.concat();
-            let pinned: Vec<(FilePath, Revision)> =
-                codec::decode(&bytes).map_err(std::io::Error::from)?;
-            for (path, revision) in pinned {
+            for Pin(path, revision) in
+                codec::decode::<Vec<_>>(&bytes).map_err(std::io::Error::from)?
+            {
                 oldest.entry(path).and_modify(|old| *old = revision.min(*old)).or_insert(revision);
             }
         }

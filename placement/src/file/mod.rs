@@ -27,7 +27,7 @@ pub use self::{
     client::{Files, Intent},
     deferral::{Appended, MAX_DEFERRED_BYTES},
     head::{Generation, Summary, Version},
-    lease::Lease,
+    lease::Pin,
     listing::Listed,
     manifest::Piece,
     operation::{Attributes, Condition, Name, Payload, Written},

@@ -22,7 +22,7 @@ pub struct Operation {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Change {
     Put { payload: Payload, condition: Condition },
-    Append { payload: Payload, name: Option<Name>, parcel: Option<Parcel> },
+    Append { payload: Payload, condition: Condition, name: Option<Name>, parcel: Option<Parcel> },
     Seal,
     Remove,
     Trim { before: u64 },
@@ -67,10 +67,11 @@ pub enum Upkeep {
         revision: Revision,
         fence: Revision,
     },
-    /// Opens a write, or renews its lease.
+    /// Opens a write for `span`, or renews its lease. A span of zero closes it.
     Hold {
         write: WriteId,
         stamp: Revision,
+        span: Duration,
     },
     Merge(Merge),
 }

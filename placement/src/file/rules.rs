@@ -33,6 +33,7 @@ impl Head {
         match (change, &self.file) {
             (Change::Put { condition, .. }, _) => self.meets(*condition),
             (Change::Append { .. }, Some(file)) if file.sealed => Err(Refused::Sealed),
+            (Change::Append { condition, .. }, _) => self.meets(*condition),
             (Change::Seal | Change::Remove | Change::Trim { .. }, None) => Err(Refused::NotFound),
             (Change::Trim { before }, Some(file)) if *before > file.size() => {
                 Err(Refused::PastTheEnd { size: file.size() })
@@ -171,7 +172,8 @@ impl Head {
         let now = setting.clocks.latest;
         let kept = self.file.as_ref().filter(|_| !matches!(change, Change::Put { .. }));
         let Attributes { copies, ttl } = change.payload().map(|p| p.attributes).unwrap_or_default();
-        let expires = ttl.map(|ttl| now.plus(ttl));
+        let dated = if setting.owner.path.is_pin() { setting.clocks.earliest } else { now };
+        let expires = ttl.map(|ttl| dated.plus(ttl));
         let new = File { copies, expires, merged_at: self.version, ..File::default() };
         if let Err(refused) =
             self.check(change).and(self.check_link(&content, kept.unwrap_or(&new)))
@@ -212,7 +214,7 @@ impl Head {
         content: Stored,
         setting: &Setting<'_>,
     ) -> Result<Result<(), Refused>> {
-        let Clocks { earliest, latest } = setting.clocks;
+        let earliest = setting.clocks.earliest;
         match *upkeep {
             Upkeep::Tidy { revision, fence } => {
                 self.fence = self.fence.max(fence);
@@ -223,14 +225,19 @@ impl Head {
                     |file: &mut File| file.expires.is_some_and(|time| time < earliest);
                 self.version.0 += u64::from(self.file.take_if(has_expired).is_some());
             }
-            Upkeep::Hold { write, stamp } => {
+            Upkeep::Hold { write, span: Duration::ZERO, .. } => {
+                self.open.retain(|(open, _)| *open != write)
+            }
+            Upkeep::Hold { write, stamp, span } => {
                 if !self.is_open(write) && stamp < self.fence {
                     return Ok(Err(Refused::Fenced));
                 } else if !self.is_open(write) && self.open.len() >= MAX_OPEN_WRITES {
                     return Ok(Err(Refused::TooManyOpen));
                 }
                 self.open.retain(|(open, _)| *open != write);
-                self.open.push((write, latest.plus(setting.settings.lease())));
+                // By the earlier clock: a lease that ends too soon is renewed, and one that ends a year
+                // late holds on to garbage.
+                self.open.push((write, earliest.plus(span)));
             }
             Upkeep::Merge(ref merge) => return self.merge(merge, content, setting.pages).await,
         }

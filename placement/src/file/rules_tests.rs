@@ -89,7 +89,12 @@ fn put(condition: Condition) -> Change {
 }
 
 fn append(name: Option<&str>) -> Change {
-    Change::Append { payload: payload(), name: name.map(|name| Name::new(name, 0)), parcel: None }
+    Change::Append {
+        payload: payload(),
+        condition: Condition::Always,
+        name: name.map(|name| Name::new(name, 0)),
+        parcel: None,
+    }
 }
 
 #[test]
@@ -181,7 +186,13 @@ fn a_hot_head_stays_under_four_kibibytes_and_keeps_every_receipt() {
 #[test]
 fn extents_below_the_fence_are_linked_only_by_a_write_that_is_open() {
     let tidy = |fence| Change::Upkeep(Upkeep::Tidy { revision: fence, fence });
-    let hold = || Change::Upkeep(Upkeep::Hold { write: WriteId::default(), stamp: Revision(0) });
+    let hold = || {
+        Change::Upkeep(Upkeep::Hold {
+            write: WriteId::default(),
+            stamp: Revision(0),
+            span: Settings::default().lease(),
+        })
+    };
     for (is_open, silence, lands) in
         [(false, Duration::ZERO, false), (true, HOUR / 2, true), (true, 2 * HOUR, false)]
     {
@@ -202,7 +213,14 @@ fn a_series_lands_each_number_once_and_counts_as_one_id() {
     let mut bench = Bench::new();
     for number in (1..100).flat_map(|number| [number, number, number / 2]) {
         let name = Some(Name::new("shipper", number));
-        bench.make(Change::Append { payload: payload(), name, parcel: None }).unwrap();
+        bench
+            .make(Change::Append {
+                payload: payload(),
+                condition: Condition::Always,
+                name,
+                parcel: None,
+            })
+            .unwrap();
     }
     assert_eq!((bench.head.version, bench.head.file.unwrap().names.count()), (Version(99), 1));
 }

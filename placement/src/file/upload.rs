@@ -7,7 +7,8 @@ use dunlin_gossip::ActorGone;
 use tokio::task::JoinHandle;
 
 use super::{
-    Attributes, Files, Intent, Lease, Payload, Piece,
+    Attributes, Files, Intent, Payload, Piece,
+    lease::Lease,
     manifest::Manifest,
     operation::{Content, Stored},
 };
@@ -66,6 +67,18 @@ pub struct Upload {
 }
 
 impl Files {
+    /// `bytes`, ready to be appended to the file, or to be put if they are kept as it is.
+    pub async fn payload(
+        &self,
+        path: &FilePath,
+        bytes: &[u8],
+        attributes: Attributes,
+    ) -> Result<Payload> {
+        let mut upload = self.upload(path, Cut::After(b'\n')).creating(attributes).for_append();
+        upload.write(bytes).await?;
+        upload.finish().await
+    }
+
     pub fn upload(&self, path: &FilePath, cut: Cut) -> Upload {
         Upload {
             files: self.clone(),
@@ -114,7 +127,7 @@ impl Upload {
         let seen = self.files.seen(&self.path).await?;
         let intent = self.files.new_intent(seen.revision);
         let copies = seen.copies.filter(|_| self.joins_a_file).unwrap_or(self.attributes.copies);
-        self.lease = Some(self.files.hold_open(&self.path, intent));
+        self.lease = Some(self.files.keep_holding(&self.path, intent));
         Ok(self.write.insert((self.owner(intent), copies)).clone())
     }
 
@@ -138,10 +151,38 @@ impl Upload {
         Ok(())
     }
 
+    /// Ends the extent here unless the next `length` bytes fit in it, so that they are cut as
+    /// seldom as can be.
+    pub async fn keep_together(&mut self, length: usize) -> Result<()> {
+        if self.filling.len() + length > self.extent_bytes { self.cut_here().await } else { Ok(()) }
+    }
+
+    async fn cut_here(&mut self) -> Result<()> {
+        self.check_whole()?;
+        self.is_broken = true;
+        let filled = std::mem::take(&mut self.filling);
+        self.store(filled).await.map(|()| self.is_broken = false)
+    }
+
+    /// Adds what another upload for the same intent has finished with. Its extents are not copied.
+    pub async fn join(&mut self, part: Payload) -> Result<()> {
+        let stored = match part.content {
+            Content::Carried(bytes, _) => return self.write(&bytes).await,
+            Content::Stored(stored) => stored,
+        };
+        self.cut_here().await?;
+        self.is_broken = true;
+        self.await_all_but(0).await?;
+        self.add(stored.manifest, stored.copies).await.map(|()| self.is_broken = false)
+    }
+
     pub async fn finish(mut self) -> Result<Payload> {
         self.check_whole()?;
         let rest = std::mem::take(&mut self.filling);
-        if self.storing.is_empty() && rest.len() <= SMALL_EXTENT_BYTES {
+        if self.storing.is_empty()
+            && self.fewest_copies.is_none()
+            && rest.len() <= SMALL_EXTENT_BYTES
+        {
             let content = Content::Carried(rest.into(), self.attributes.copies);
             return Ok(Payload { content, attributes: self.attributes });
         }
@@ -182,11 +223,15 @@ impl Upload {
             && let Some(oldest) = self.storing.pop_front()
         {
             let (piece, copies) = oldest.await.ok().flatten().ok_or(ActorGone)??;
-            self.fewest_copies = Some(self.fewest_copies.unwrap_or(copies).min(copies));
-            self.manifest.extend(Manifest::of(piece));
-            let (owner, _) = self.begun().await?;
-            self.manifest.shrink(&self.files.pages, &owner).await?;
+            self.add(Manifest::of(piece), copies).await?;
         }
         Ok(())
+    }
+
+    async fn add(&mut self, stored: Manifest, copies: u8) -> Result<()> {
+        self.fewest_copies = Some(self.fewest_copies.unwrap_or(copies).min(copies));
+        self.manifest.extend(stored);
+        let (owner, _) = self.begun().await?;
+        self.manifest.shrink(&self.files.pages, &owner).await
     }
 }

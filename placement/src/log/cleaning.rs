@@ -34,10 +34,12 @@ impl Log {
         self.bytes() > live + tolerated
     }
 
-    /// For when nothing has been written for a while.
-    pub async fn rest(&self) -> io::Result<()> {
-        self.ask_writer(Task::Cap).await?;
-        self.shared.with_index(|index| index.tidy()).await
+    /// `is_quiet` if nothing has been written for a while.
+    pub async fn tidy(&self, is_quiet: bool) -> io::Result<()> {
+        if is_quiet {
+            self.ask_writer(Task::Cap).await?;
+        }
+        self.shared.with_index(move |index| index.tidy(is_quiet)).await
     }
 
     /// The segment's records, and whether they are all that it was given.
@@ -76,7 +78,7 @@ impl Log {
             }
             (_, false) => {
                 for (key, row) in self.rows_in(oldest).await? {
-                    let record = self.shared.record(&row).await.unwrap_or_else(|_| {
+                    let record = self.shared.salvage(&row).await?.unwrap_or_else(|| {
                         lost.extend(row.has_body.then(|| key.clone()));
                         Record { key, note: Some(row.note.clone()), body: Bytes::new() }
                     });

@@ -36,6 +36,8 @@ use self::{
 
 const FOLDER: &str = "log";
 const MAX_OPEN_SEGMENTS: usize = 32;
+const AGREEING_READS: usize = 3;
+const MAX_READS: usize = 64;
 pub const PAGE_ROWS: usize = 1024;
 
 /// The first byte of every key.
@@ -178,6 +180,32 @@ impl Shared {
         let segment = self.segment(row.at.segment).await?;
         let bytes = segment.read(row.at.offset.into(), row.length as usize).await?;
         Ok(format::decode_record(&bytes).ok_or_else(|| recovery::damaged(row.at))?.0)
+    }
+
+    /// Reads until several reads agree. Nothing is given up for rotten that a disk has merely
+    /// misread, since it may be the last copy (G7).
+    async fn read_for_sure(&self, at: Position, length: usize) -> io::Result<Bytes> {
+        let (file, mut last, mut agreeing) = (self.segment(at.segment).await?, Bytes::new(), 0);
+        for _ in 0..MAX_READS {
+            let bytes = file.read(at.offset.into(), length).await?;
+            (agreeing, last) = (if bytes == last { agreeing + 1 } else { 1 }, bytes);
+            if agreeing == AGREEING_READS {
+                return Ok(last);
+            }
+        }
+        Err(io::Error::new(io::ErrorKind::Interrupted, "the disk reads something else each time"))
+    }
+
+    /// `None` if the record is surely gone.
+    async fn salvage(&self, row: &Row) -> io::Result<Option<Record>> {
+        for _ in 0..AGREEING_READS {
+            match self.read_for_sure(row.at, row.length as usize).await {
+                Ok(bytes) => return Ok(format::decode_record(&bytes).map(|(record, _)| record)),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Ok(None)
     }
 }
 

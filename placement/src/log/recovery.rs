@@ -153,9 +153,13 @@ async fn replay(shared: &Shared, start: Position) -> io::Result<()> {
             continue;
         };
         let file = shared.segment(segment).await?;
-        let bytes = file.read(from.offset.into(), (size - from.offset) as usize).await?;
-        let Found { records, end, last_loss } =
-            shared.env.offload(move || read_groups(from, &bytes)).await;
+        let length = (size - from.offset) as usize;
+        let decode = |bytes: Bytes| shared.env.offload(move || read_groups(from, &bytes));
+        let mut found = decode(file.read(from.offset.into(), length).await?).await;
+        if found.last_loss.is_some() || found.end.offset < size {
+            found = decode(shared.read_for_sure(from, length).await?).await;
+        }
+        let Found { records, end, last_loss } = found;
         last_loss.into_iter().for_each(|at| note_loss(shared, at));
         if end.offset < size && segment < last {
             note_loss(shared, end);

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use dunlin_gossip::{CatalogEntry, Env, Revision};
+use dunlin_gossip::{CatalogEntry, Env, Observer, Revision};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::Instant};
@@ -34,6 +34,7 @@ pub struct Backlog {
 pub struct Board {
     pub pace: Pace,
     pub watchers: Watchers,
+    pub observers: Mutex<Vec<Observer>>,
     pub backlog: Mutex<Backlog>,
     pub(super) to_groom: Agenda,
     pub(super) to_collect: Agenda,
@@ -53,6 +54,7 @@ pub struct Board {
 impl Board {
     pub fn catalog_changed(&self, entry: &CatalogEntry) {
         self.watchers.wake(&entry.key);
+        self.observers.lock().iter().for_each(|observer| observer(entry));
         if let Ok(path) = FilePath::of_name(&entry.key) {
             self.to_collect.note(path.clone(), LOOK_AFTER);
             self.to_groom.note(path, LOOK_AFTER);

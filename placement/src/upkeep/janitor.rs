@@ -69,10 +69,7 @@ impl Janitor {
                 }
             }
         }
-        if is_quiet {
-            log.rest().await?;
-            node.catalog.tidy().await?;
-        }
-        Ok(())
+        log.tidy(is_quiet).await?;
+        Ok(node.catalog.tidy(is_quiet).await?)
     }
 }

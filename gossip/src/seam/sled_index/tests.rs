@@ -1,0 +1,58 @@
+use proptest::{collection::vec, option, prelude::*};
+
+use super::*;
+use crate::seam::MemoryIndex;
+
+fn key(number: u16) -> Bytes {
+    format!("{number:03}").into()
+}
+
+fn changes(batch: &[(u16, Option<u8>)]) -> Vec<IndexChange> {
+    let value = |byte: u8| vec![byte; 1 + usize::from(byte)].into();
+    batch.iter().map(|(number, byte)| (key(*number), byte.map(value))).collect()
+}
+
+fn everything(index: &dyn Index) -> io::Result<Vec<Row>> {
+    index.scan(&KeyRange::default(), usize::MAX)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(12))]
+
+    #[test]
+    fn it_answers_like_an_ordered_map_across_pressing_merging_and_reopening(
+        steps in vec((vec((0..400_u16, option::weighted(0.7, any::<u8>())), 0..60), 0..8_u8, 0..400_u16), 1..40),
+    ) {
+        let (folder, plain) = (tempfile::tempdir().unwrap(), MemoryIndex::default());
+        let mut index = SledIndex::open(folder.path().into());
+        for (batch, then, from) in steps {
+            plain.apply(changes(&batch)).unwrap();
+            index.apply(changes(&batch)).unwrap();
+            match then {
+                0 => {
+                    drop(index);
+                    index = SledIndex::open(folder.path().into());
+                }
+                1..3 => index.tidy(true).unwrap(),
+                _ => {}
+            }
+            let range = KeyRange { start: key(from), end: Some(key(from + 50)) };
+            prop_assert_eq!(index.scan(&range, 9).unwrap(), plain.scan(&range, 9).unwrap());
+            prop_assert_eq!(everything(&index).unwrap(), everything(&plain).unwrap());
+            for key in (from..from + 50).map(key) {
+                prop_assert_eq!(index.get(&key).unwrap(), plain.get(&key).unwrap());
+            }
+        }
+    }
+
+    #[test]
+    fn a_bad_byte_in_a_run_gives_an_error_or_an_empty_index(place: prop::sample::Index, flip in 1..=u8::MAX) {
+        let folder = tempfile::tempdir().unwrap();
+        let batch: Vec<_> = (0..100).map(|number| (number, Some(number as u8))).collect();
+        SledIndex::open(folder.path().into()).apply(changes(&batch)).unwrap();
+        let mut bytes = fs::read(folder.path().join("0-0")).unwrap();
+        *place.get_mut(&mut bytes) ^= flip;
+        fs::write(folder.path().join("0-0"), bytes).unwrap();
+        prop_assert_eq!(everything(&SledIndex::open(folder.path().into())).unwrap_or_default(), []);
+    }
+}
