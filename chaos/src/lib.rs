@@ -11,10 +11,14 @@
 mod check;
 mod faults;
 mod history;
+mod jobs;
 mod seed;
 mod sim;
+#[cfg(feature = "query")]
+pub mod sql;
 mod workload;
 
 pub use check::{Guarantee, Violation};
+pub use jobs::Shuffles;
 pub use seed::{Options, Run, run_seed, sweep};
 pub use sim::{DiskFaults, Moment, Peer, Setup, Swarm, simulate, simulate_with};

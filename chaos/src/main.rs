@@ -25,16 +25,26 @@ enum Command {
         /// How many nodes each swarm starts with [default: the seed decides]
         #[arg(long, value_parser = value_parser!(u16).range(1..=1000))]
         nodes: Option<u16>,
+        /// Run jobs, and not operations on files
+        #[arg(long)]
+        jobs: bool,
         /// Print one JSON value
         #[arg(long)]
         json: bool,
     },
+    /// Compares made-up queries on five peers with the same in a single DataFusion
+    #[cfg(feature = "query")]
+    Sql {
+        /// One query for each seed from A up to, and not including, B
+        #[arg(long, value_name = "A..B", default_value = "0..100", value_parser = parse_range)]
+        seeds: Range<u64>,
+    },
     /// Measures a swarm of real processes on this machine, and prints JSON
     Bench {
         name: bench::Bench,
-        /// How many appends, KiB on the lost node, or files
-        #[arg(long, default_value_t = 1 << 20, value_parser = value_parser!(u32).range(1..))]
-        count: u32,
+        /// How many appends, KiB on the lost node, or files; for TPC-H, thousandths of scale 1
+        #[arg(long, value_parser = value_parser!(u32).range(1..))]
+        count: Option<u32>,
         /// The `dunlin` binary [default: the one beside this]
         #[arg(long)]
         bin: Option<PathBuf>,
@@ -58,15 +68,23 @@ fn main() -> anyhow::Result<ExitCode> {
         .with_writer(std::io::stderr)
         .init();
     match command {
-        Command::Sim { seed, seeds, nodes, json } => {
-            Ok(sim(seed.map_or(seeds, |seed| seed..seed + 1), nodes, json))
+        Command::Sim { seed, seeds, nodes, jobs, json } => {
+            Ok(sim(seed.map_or(seeds, |seed| seed..seed + 1), nodes, jobs, json))
+        }
+        #[cfg(feature = "query")]
+        Command::Sql { seeds } => {
+            let tally =
+                tokio::runtime::Runtime::new()?.block_on(dunlin_chaos::sql::compare(seeds))?;
+            tally.differences.iter().for_each(|difference| eprintln!("{difference}\n"));
+            println!("{tally}");
+            Ok(if tally.differences.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
         }
         Command::Bench { name, count, bin } => {
             let bin = bin.unwrap_or(std::env::current_exe()?.with_file_name("dunlin"));
             // Dropping the run stops its processes, which Ctrl-C does not reach.
             let figures = tokio::runtime::Runtime::new()?.block_on(async {
                 tokio::select! {
-                    figures = bench::run(name, bin, count as usize) => figures,
+                    figures = bench::run(name, bin, count.map(|count| count as usize)) => figures,
                     _ = tokio::signal::ctrl_c() => anyhow::bail!("interrupted"),
                 }
             });
@@ -76,15 +94,17 @@ fn main() -> anyhow::Result<ExitCode> {
     }
 }
 
-fn sim(seeds: Range<u64>, nodes: Option<u16>, json: bool) -> ExitCode {
+fn sim(seeds: Range<u64>, nodes: Option<u16>, jobs: bool, json: bool) -> ExitCode {
     let mut options = Options::default();
     options.nodes = nodes.map(usize::from);
+    options.runs_jobs = jobs;
     let runs = sweep(seeds, options);
     let trace = blake3::hash(&runs.iter().flat_map(|run| run.trace).collect::<Vec<_>>()).to_hex();
     let failures: Vec<_> =
         runs.iter().filter_map(|run| Some((run.seed, run.violation.as_ref()?))).collect();
 
     let size = nodes.map(|nodes| format!(" --nodes {nodes}")).unwrap_or_default();
+    let size = size + if jobs { " --jobs" } else { "" };
     for (seed, violation) in &failures {
         eprintln!("seed {seed} broke {violation}\nreplay: dunlin-chaos sim --seed {seed}{size}\n");
     }

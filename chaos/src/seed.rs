@@ -16,6 +16,7 @@ use crate::{
     Guarantee, Setup, Swarm, Violation, check,
     faults::Nemesis,
     history::{Content, Request},
+    jobs,
     sim::{Dice, in_simulated_time},
     workload::{LOG, Workload},
 };
@@ -30,6 +31,8 @@ const CALLS: usize = 250;
 pub struct Options {
     /// How many nodes the swarm starts with. By default the seed decides.
     pub nodes: Option<usize>,
+    /// Whether clients run jobs, and not operations on files.
+    pub runs_jobs: bool,
     /// See [`Setup::disks_ignore_syncs`].
     pub disks_ignore_syncs: bool,
 }
@@ -78,7 +81,10 @@ pub fn run_seed(seed: u64, options: Options) -> Run {
     setup.disks_ignore_syncs = options.disks_ignore_syncs;
 
     let mut run = Run { seed, ..Run::default() };
-    let story = AssertUnwindSafe(|| in_simulated_time(seed, story(setup, &mut run)));
+    let story = AssertUnwindSafe(|| match options.runs_jobs {
+        true => in_simulated_time(seed, jobs::story(setup, &mut run)),
+        false => in_simulated_time(seed, story(setup, &mut run)),
+    });
     let stall = match catch_unwind(story) {
         Ok(outcome) => outcome.err().map(|error| format!("{error:#}")),
         Err(_) => Some("a task panicked, or the simulation is stuck".into()),

@@ -1,4 +1,7 @@
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use rand::{
@@ -6,13 +9,24 @@ use rand::{
     distr::{Distribution, StandardUniform},
     rngs::StdRng,
 };
-use tokio::{runtime::Handle, sync::Semaphore, task::JoinHandle};
+use tokio::{
+    runtime::{Builder, Handle, Runtime},
+    task::JoinHandle,
+};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::seam::{Clock, SystemClock, Timestamp};
 
-/// Each thread keeps a heap of its own, so hundreds of them cost hundreds of MiB.
-const OFFLOADED_AT_ONCE: usize = 24;
+/// Only its threads for blocking work are used. The caller's runtime would start hundreds under
+/// load, and each keeps a heap of its own.
+static OFFLOADING: LazyLock<Runtime> = LazyLock::new(|| {
+    let threads = 8 + 2 * std::thread::available_parallelism().map_or(1, usize::from);
+    let runtime = Builder::new_current_thread()
+        .max_blocking_threads(threads)
+        .thread_name("dunlin-disk")
+        .build();
+    runtime.expect("a runtime without I/O needs nothing that can fail")
+});
 
 /// One peer's clock, randomness and tasks. Timers are tokio's, which the simulator pauses.
 #[derive(Clone)]
@@ -23,7 +37,6 @@ struct Inner {
     random: Mutex<StdRng>,
     /// A simulated peer has no threads: they would finish in an order that no seed decides.
     has_threads: bool,
-    threads: Semaphore,
     runtime: Handle,
     tasks: TaskTracker,
     stopping: CancellationToken,
@@ -44,7 +57,6 @@ impl Env {
             clock,
             random: Mutex::new(random),
             has_threads,
-            threads: Semaphore::new(OFFLOADED_AT_ONCE),
             runtime: Handle::current(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
@@ -98,8 +110,7 @@ impl Env {
         if !self.0.has_threads {
             return work();
         }
-        let _thread = self.0.threads.acquire().await;
-        match self.0.tasks.spawn_blocking_on(work, &self.0.runtime).await {
+        match self.0.tasks.spawn_blocking_on(work, OFFLOADING.handle()).await {
             Ok(value) => value,
             Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
             // The runtime is shutting down, and will drop this future too.

@@ -10,9 +10,10 @@ use dunlin_gossip::{
 use dunlin_placement::{Entry, Error as Cause, NodeConfig, Settings, Storage, Store};
 
 use crate::{
-    Peer, Result,
+    Peer, Result, Vertex,
     error::Doing,
     folder::{Card, NodeFolder},
+    jobs,
     limits::Limits,
     peer::Running,
 };
@@ -41,9 +42,13 @@ pub struct Builder {
     capacity_bytes: Option<u64>,
     settings: Vec<(String, String)>,
     timeout: Option<Duration>,
+    programs: Programs,
 }
 
 impl Builder {
+    /// The settings that belong to one node, and not to its swarm.
+    pub const NODE_SETTINGS: &[&str] = &Limits::NAMES;
+
     /// Makes the peer a node, which keeps its share of the data in `dir`.
     pub fn dir(self, dir: impl Into<PathBuf>) -> Self {
         Self { dir: Some(dir.into()), ..self }
@@ -91,7 +96,24 @@ impl Builder {
         Self { capacity_bytes: Some(bytes), ..self }
     }
 
-    /// Sets `memory` or `slots` for this node, or a setting of the whole swarm.
+    /// Lets this node run the vertices of [`crate::Stage`]s that name `name`. Register the same
+    /// programs on every node.
+    ///
+    /// A vertex may be run more than once, and is dropped to cancel it. An error or a panic ends the
+    /// job if it comes three times.
+    pub fn program<F>(
+        mut self,
+        name: &str,
+        program: impl Fn(Vertex) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<(), Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+    {
+        self.programs.insert(jobs::program_name(name), Arc::new(jobs::RustProgram(program)));
+        self
+    }
+
+    /// Sets one of [`Builder::NODE_SETTINGS`] for this node, or a setting of the whole swarm.
     pub fn set(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.settings.push((key.into(), value.into()));
         self
@@ -187,10 +209,14 @@ impl Builder {
         let store = Store::node(rpc.clone(), &supervisor, storage, config).await;
         let store = store.inspect_err(|cause| folder.note_ending(cause))?;
 
+        #[cfg(feature = "query")]
+        self.programs.insert(dunlin_query::SqlProgram::NAME.into(), sql(&folder, limits)?);
         let resources = Resources {
-            programs: programs(&folder, limits)?,
-            slots: limits.slots,
-            channel_memory_bytes: limits.memory_bytes / 4,
+            programs: std::mem::take(&mut self.programs),
+            slots: limits.slots(),
+            max_jobs: limits.max_jobs,
+            max_queued: limits.max_queued,
+            channel_memory_bytes: limits.channel_bytes(),
             disk,
         };
         dunlin_dag::serve(&store, &supervisor, resources).await?;
@@ -279,16 +305,11 @@ fn no_secret() -> Cause {
 }
 
 #[cfg(feature = "query")]
-fn programs(folder: &NodeFolder, limits: Limits) -> Result<Programs, Cause> {
-    use dunlin_query::SqlProgram;
-    let sql = SqlProgram::new(limits.memory_bytes / 4 * 3, &folder.scratch()?);
-    let sql = sql.map_err(|error| Cause::Failed(error.to_string()))?;
-    Ok([(SqlProgram::NAME, Arc::new(sql) as _)].into())
-}
-
-#[cfg(not(feature = "query"))]
-fn programs(_: &NodeFolder, _: Limits) -> Result<Programs, Cause> {
-    Ok(Programs::new())
+fn sql(folder: &NodeFolder, limits: Limits) -> Result<Arc<dyn dunlin_dag::Program>, Cause> {
+    let vertex_bytes =
+        (limits.memory_bytes - limits.channel_bytes()) / Resources::most_vertices(limits.slots());
+    let sql = dunlin_query::SqlProgram::new(vertex_bytes, &folder.scratch()?);
+    Ok(Arc::new(sql.map_err(|error| Cause::Failed(error.to_string()))?))
 }
 
 async fn apply_settings(store: Store, changes: Vec<(String, String)>) {

@@ -11,9 +11,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// The call itself is wrong, such as a path over the limit.
     Invalid,
-    /// There is no such file.
+    /// There is no such file, or job.
     NotFound,
-    /// A write's condition was not met, and nothing was changed.
+    /// A write's condition was not met, or a job has lost an output to another writer.
     ConditionFailed,
     /// The file is sealed, and takes no appends.
     Sealed,
@@ -27,6 +27,8 @@ pub enum ErrorKind {
     WrongSecret,
     /// The script has a mistake. The message shows its line.
     Script,
+    /// The job was cancelled.
+    Cancelled,
     /// This node has been removed from its swarm.
     Removed,
     /// Anything else.

@@ -27,8 +27,7 @@ mod error;
 mod files;
 mod folder;
 mod fsck;
-#[cfg(feature = "query")]
-mod job;
+mod jobs;
 mod limits;
 mod peer;
 mod reader;
@@ -40,12 +39,16 @@ pub use arrow;
 pub use bytes::Bytes;
 
 #[cfg(feature = "query")]
-pub use crate::job::{Answer, Job, JobReport, Rowset, StageReport, VertexReport};
+pub use crate::jobs::Rowset;
 pub use crate::{
     builder::Builder,
     error::{Error, ErrorKind, Result},
     files::{Consistency, Extent, FileInfo, Files, Listed},
     fsck::{Fault, Fsck, FsckOptions, Problem},
+    jobs::{
+        Answer, Edge, Graph, Job, JobReport, JobState, Jobs, Stage, StageId, StageReport, Vertex,
+        VertexReport,
+    },
     peer::Peer,
     reader::{Part, Reader},
     status::{NodeState, NodeStatus, Status},

@@ -44,6 +44,14 @@ impl Processes {
         Ok(Store::client(rpc, &seeds, Duration::from_secs(30)).await?)
     }
 
+    #[cfg(feature = "query")]
+    pub async fn peer(&self) -> Result<dunlin::Peer> {
+        let (nodes, secret) =
+            (self.nodes()?, fs::read_to_string(self.folder.path().join("secret"))?);
+        let seeds = nodes.iter().filter_map(|node| node["addr"].as_str());
+        Ok(dunlin::Peer::builder().join(seeds).secret(secret).start().await?)
+    }
+
     /// The size of the files that lie in any folder of that name, or of all if it is empty.
     pub fn bytes_in(&self, name: &str) -> u64 {
         let files = walkdir::WalkDir::new(self.folder.path()).into_iter().flatten();

@@ -31,6 +31,8 @@ pub enum Guarantee {
     G6,
     /// The space of what was deleted comes back, and nothing else is removed.
     G7,
+    /// An accepted job ends with an answer that a single process could give, published whole and once.
+    G8,
     /// Once the faults stop, the swarm works again.
     #[serde(rename = "progress")]
     Progress,

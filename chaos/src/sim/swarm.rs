@@ -31,6 +31,8 @@ pub struct Setup {
     pub zones: usize,
     pub settings: Settings,
     pub programs: Programs,
+    /// How many jobs a node leads at once. As many more may wait.
+    pub max_jobs: usize,
     /// Makes every file's fsync do nothing, to show that the simulator would notice.
     pub disks_ignore_syncs: bool,
 }
@@ -42,6 +44,7 @@ impl Setup {
             zones: 1,
             settings: Settings::default(),
             programs: Programs::new(),
+            max_jobs: 8,
             disks_ignore_syncs: false,
         }
     }
@@ -202,6 +205,8 @@ impl Swarm {
         let resources = Resources {
             programs: self.setup.programs.clone(),
             slots: 2,
+            max_jobs: self.setup.max_jobs,
+            max_queued: self.setup.max_jobs,
             channel_memory_bytes: 1024,
             disk: disk.clone(),
         };
@@ -417,6 +422,12 @@ impl Swarm {
                 self.network.cut(outside, inside);
             }
         }
+    }
+
+    /// Ends a client as SIGKILL would.
+    pub fn kill_client(&self, client: &Peer) {
+        client.endpoint.unplug();
+        client.store.rpc().env.cancel_tasks();
     }
 
     pub fn heal(&self) {

@@ -12,6 +12,8 @@ mod listing;
 mod removal;
 mod repair;
 mod seeds;
+#[cfg(feature = "query")]
+mod sql;
 
 use std::time::Duration;
 

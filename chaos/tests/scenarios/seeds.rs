@@ -27,3 +27,17 @@ fn without_fsync_the_simulator_fails() {
         assert_eq!(run.violation.map(|violation| violation.guarantee), Some(Guarantee::G1));
     }
 }
+
+#[test]
+fn jobs_end_rightly_on_a_fixed_share_of_seeds() {
+    let mut options = Options::default();
+    options.runs_jobs = true;
+    let runs = sweep(0..6, options);
+    for run in &runs {
+        if let Some(violation) = &run.violation {
+            panic!("{violation}\nreplay: dunlin-chaos sim --jobs --seed {}", run.seed);
+        }
+    }
+    assert!(runs.iter().map(|run| run.writes).sum::<usize>() > 6 * 2, "too little was published");
+    assert_eq!(run_seed(3, options).trace, runs[3].trace);
+}

@@ -1,8 +1,10 @@
-use std::fmt;
+//! What a job is to compute. It is fixed at submission, and is the first record of the journal.
+
+use std::{fmt, str::FromStr, time::Duration};
 
 use bytes::Bytes;
 use dunlin_gossip::NodeId;
-use dunlin_placement::{FilePath, Intent};
+use dunlin_placement::{FilePath, Intent, Pin};
 use serde::{Deserialize, Serialize};
 
 const MAX_VERTICES: usize = 100_000;
@@ -16,6 +18,16 @@ impl fmt::Display for JobId {
     }
 }
 
+impl FromStr for JobId {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let id = u64::from_str_radix(text, 16).ok().filter(|_| text.len() == 16);
+        id.map(Self)
+            .ok_or_else(|| format!("`{text}` is not a job's id; `dunlin jobs ls` shows them"))
+    }
+}
+
 /// A stage's position in its graph.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct StageId(pub usize);
@@ -26,16 +38,21 @@ pub struct VertexId {
     pub number: usize,
 }
 
-/// One run of one vertex. Unique within a job, even across its managers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Attempt(pub u64);
-
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Graph {
+    /// A line by which people know the job.
+    pub title: String,
     /// Every stage comes after those that it reads.
     pub stages: Vec<Stage>,
-    /// The stages whose channels the submitter may read when the job has ended.
+    /// The stages whose channels the submitter may read when the job has succeeded.
     pub results: Vec<StageId>,
+    pub outputs: Vec<Output>,
+    /// The stored files that it reads.
+    pub pins: Vec<Pin>,
+    /// Nobody waits for it, so it has no results.
+    pub is_detached: bool,
+    /// The submitter's own, handed back with every report.
+    pub memo: Bytes,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -44,9 +61,11 @@ pub struct Stage {
     pub program: String,
     /// Given to every vertex.
     pub code: Bytes,
-    pub inputs: Vec<StageId>,
+    pub inputs: Vec<Input>,
     pub vertices: Vec<Vertex>,
-    pub output: Option<Output>,
+    /// Lets fewer vertices run when the input turns out small: each then takes neighbouring
+    /// partitions of its hash edges, up to about this many bytes, and fewer if nodes would be idle.
+    pub merges_up_to: Option<u64>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -56,11 +75,50 @@ pub struct Vertex {
     pub argument: Bytes,
 }
 
-/// The file that a stage's one vertex writes. It appears when the whole job has succeeded.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Input {
+    pub stage: StageId,
+    pub edge: Edge,
+    /// The consumer that counts as vertex 0 of the edge. Those before it read nothing.
+    pub first: usize,
+}
+
+/// Which of a stage's channels each vertex of the next one reads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Edge {
+    /// Vertex `n` reads producer `n`.
+    Pointwise,
+    /// Vertex `n` reads partition `n` of every producer.
+    Hash,
+    /// Every vertex reads everything.
+    Broadcast,
+    /// The producers are dealt to the vertices, in runs of equal length.
+    Gather,
+    /// Each vertex reads the producers that happened to run close together.
+    Nearby(Reach),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reach {
+    Node,
+    Zone,
+}
+
+/// A file that appears, in one step, when the whole job has succeeded.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Output {
     pub path: FilePath,
+    /// Its extents are stored under this.
     pub intent: Intent,
+    pub ttl: Option<Duration>,
+    /// Its bytes are what the vertices of these stages upload, in order.
+    pub parts: Vec<StageId>,
+}
+
+impl Input {
+    pub fn new(stage: StageId, edge: Edge) -> Self {
+        Self { stage, edge, first: 0 }
+    }
 }
 
 impl Graph {
@@ -69,31 +127,34 @@ impl Graph {
         StageId(self.stages.len() - 1)
     }
 
+    /// Whether it must end even if its submitter dies. Any other job exists only for its results.
+    pub(crate) fn is_durable(&self) -> bool {
+        self.is_detached || !self.outputs.is_empty()
+    }
+
     pub(crate) fn validate(&self) -> Result<(), String> {
         let vertices: usize = self.stages.iter().map(|stage| stage.vertices.len()).sum();
+        let mut named = self.outputs.iter().flat_map(|output| &output.parts).chain(&self.results);
         if vertices > MAX_VERTICES {
             return Err(format!(
                 "the job has {vertices} vertices, and the limit is {MAX_VERTICES}"
             ));
-        } else if self.results.iter().any(|result| result.0 >= self.stages.len()) {
-            return Err("a result of the job is no stage of it".into());
+        } else if named.any(|stage| stage.0 >= self.stages.len()) {
+            return Err("a result or an output of the job is no stage of it".into());
         }
-        for (position, Stage { name, inputs, vertices, output, .. }) in
-            self.stages.iter().enumerate()
-        {
-            if inputs.iter().any(|input| input.0 >= position) {
+        for (position, Stage { name, inputs, vertices, .. }) in self.stages.iter().enumerate() {
+            if inputs.iter().any(|input| input.stage.0 >= position) {
                 return Err(format!("stage `{name}` reads a stage that does not come before it"));
-            } else if output.is_some() && vertices.len() != 1 {
-                return Err(format!("stage `{name}` writes a file, so it must have one vertex"));
+            } else if inputs.iter().filter(|input| matches!(input.edge, Edge::Nearby(_))).count()
+                > 1
+            {
+                return Err(format!(
+                    "stage `{name}` has two inputs that would each decide where it runs"
+                ));
+            } else if vertices.is_empty() {
+                return Err(format!("stage `{name}` has no vertices"));
             }
         }
         Ok(())
-    }
-
-    pub(crate) fn consumers(&self, producer: StageId) -> impl Iterator<Item = StageId> {
-        let stages = self.stages.iter().enumerate();
-        stages
-            .filter(move |(_, stage)| stage.inputs.contains(&producer))
-            .map(|(position, _)| StageId(position))
     }
 }

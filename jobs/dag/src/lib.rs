@@ -1,24 +1,34 @@
-//! Running a graph of vertices on the nodes that hold their data, after Dryad.
+//! Running a graph of vertices on the nodes that hold their data, after Dryad, with no process
+//! whose death ends the job.
 //!
 //! A job is a [`Graph`] of stages. Each stage is a set of vertices that run one [`Program`]. A
 //! vertex reads stored files and the *channels* of earlier stages, and writes channels of its own,
 //! which stay on its node. A vertex starts only when its inputs are complete, so any vertex can
-//! be run again, and that is the whole of recovery.
+//! be run again.
 //!
-//! There is no scheduler service. Each job has a manager actor, on the first live node of the
-//! job id's arc, which places vertices and publishes outputs. Its decisions are made by a pure
-//! state machine, `Schedule`. If the manager's node dies, the submitter starts the job again on
-//! the next; an output's identity is fixed at submission, so it still appears once.
+//! Three ideas make that outlive any node (G8):
 //!
-//! This crate knows no SQL: programs, their code and their channels are opaque bytes.
+//! 1. **A completion proves itself.** It carries a digest of what its vertex read and of what it
+//!    wrote, so any set of completions, heard in any order, tells a `Schedule` what is left to do.
+//! 2. **The journal is a file.** The job's leader appends to it on condition of its version. A
+//!    follower takes over by appending a new term, after which the old leader's appends fail and
+//!    workers refuse its orders.
+//! 3. **Outputs appear by one commit record**, which fixes the identity of each write. Whoever
+//!    leads then makes those writes, and a head takes each at most once.
+//!
+//! This crate knows no SQL: programs, their code and their messages are opaque bytes.
 
 mod channel;
+mod client;
 mod graph;
-mod job;
+mod journal;
 mod manager;
 mod program;
 mod report;
 mod schedule;
+mod task;
+pub mod text;
+pub mod threads;
 mod worker;
 
 use std::{sync::Arc, time::Duration};
@@ -27,27 +37,35 @@ use dunlin_gossip::{Supervisor, seam::Disk};
 use dunlin_placement::Store;
 
 pub use crate::{
-    graph::{Graph, JobId, Output, Stage, StageId, Vertex},
-    job::Job,
-    program::{Context, Failure, Product, Program, Programs},
-    report::{Report, StageReport, Traffic, VertexReport},
+    client::{Job, cancel, inspect, list},
+    graph::{Edge, Graph, Input, JobId, Output, Reach, Stage, StageId, Vertex},
+    program::{Context, Failure, Pick, Product, Program, Programs},
+    report::{Cost, Report, StageReport, State, VertexReport, VertexState},
 };
 
-/// A node drops whatever it holds for a job that it has not heard of for this long.
+/// A node drops what it holds for a job, and a leader for its submitter, after this much silence.
 const LEASE: Duration = Duration::from_secs(30);
-/// How long a call that waits for something to end is held before it is answered "not yet".
-const POLL: Duration = Duration::from_secs(1);
-const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What a node gives to jobs.
 #[derive(Clone)]
 pub struct Resources {
     pub programs: Programs,
-    /// Vertices that run at once.
+    /// Vertices that run at once. See [`Resources::most_vertices`].
     pub slots: usize,
+    /// Jobs that it leads at once.
+    pub max_jobs: usize,
+    /// Jobs that wait for those. More are refused.
+    pub max_queued: usize,
     /// Channel bytes that are kept in memory. The rest go to `disk`.
     pub channel_memory_bytes: usize,
     pub disk: Arc<dyn Disk>,
+}
+
+impl Resources {
+    /// `slots`, and the spare ones that only a job's first vertices may use.
+    pub fn most_vertices(slots: usize) -> usize {
+        slots + slots.div_ceil(4)
+    }
 }
 
 /// Lets this node run vertices and manage jobs.
@@ -55,8 +73,7 @@ pub async fn serve(
     store: &Store,
     supervisor: &Supervisor,
     resources: Resources,
-) -> std::io::Result<()> {
-    worker::Worker::serve(store, resources).await?;
-    manager::Managers::serve(store, supervisor);
-    Ok(())
+) -> dunlin_placement::Result<()> {
+    worker::Worker::serve(store, &resources).await?;
+    manager::Managers::serve(store, supervisor, &resources).await
 }

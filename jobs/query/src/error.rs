@@ -1,7 +1,9 @@
 use std::fmt;
 
-use datafusion::{error::DataFusionError, sql::sqlparser::tokenizer::Location};
-use dunlin_dag::Failure;
+use datafusion::{
+    error::DataFusionError, parquet::errors::ParquetError, sql::sqlparser::tokenizer::Location,
+};
+use dunlin_gossip::codec::DecodeError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -13,15 +15,6 @@ pub enum Error {
     Failed(String),
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Program { message, .. } => Self::Failed(message),
-            Failure::Swarm(error) => Self::Swarm(error),
-        }
-    }
-}
-
 impl From<DataFusionError> for Error {
     fn from(error: DataFusionError) -> Self {
         Self::Failed(cause(&error))
@@ -31,6 +24,18 @@ impl From<DataFusionError> for Error {
 impl From<arrow::error::ArrowError> for Error {
     fn from(error: arrow::error::ArrowError) -> Self {
         Self::Failed(error.to_string())
+    }
+}
+
+impl From<ParquetError> for Error {
+    fn from(error: ParquetError) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl From<DecodeError> for Error {
+    fn from(error: DecodeError) -> Self {
+        Self::Failed(format!("part of the job cannot be read: {error}"))
     }
 }
 

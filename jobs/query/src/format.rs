@@ -70,10 +70,6 @@ fn delimited(batch: &RecordBatch, delimiter: u8, with_header: bool) -> Result<Ve
     Ok(bytes)
 }
 
-fn parquet_failed(error: datafusion::parquet::errors::ParquetError) -> Error {
-    Error::Failed(error.to_string())
-}
-
 impl Encoder {
     pub fn new(format: Format, schema: SchemaRef) -> Result<Self, Error> {
         Ok(Self(match format {
@@ -89,10 +85,18 @@ impl Encoder {
                 let properties =
                     WriterProperties::builder().set_compression(Compression::SNAPPY).build();
                 let writer = ArrowWriter::try_new(Vec::new(), schema, Some(properties));
-                Writer::Parquet(writer.map_err(parquet_failed)?.into())
+                Writer::Parquet(writer?.into())
             }
             Format::Arrow => Writer::Arrow(FileWriter::try_new(Vec::new(), &schema)?.into()),
         }))
+    }
+
+    /// For a part of a file other than its first.
+    pub(crate) fn without_header(mut self) -> Self {
+        if let Writer::Delimited { header, .. } = &mut self.0 {
+            header.clear();
+        }
+        self
     }
 
     pub fn write(&mut self, batch: &RecordBatch) -> Result<Vec<u8>, Error> {
@@ -108,7 +112,7 @@ impl Encoder {
                 Ok(writer.into_inner())
             }
             Writer::Parquet(writer) => {
-                writer.write(batch).map_err(parquet_failed)?;
+                writer.write(batch)?;
                 Ok(std::mem::take(writer.inner_mut()))
             }
             Writer::Arrow(writer) => {
@@ -122,7 +126,7 @@ impl Encoder {
         match self.0 {
             Writer::Delimited { header, .. } => Ok(header),
             Writer::Json => Ok(Vec::new()),
-            Writer::Parquet(writer) => writer.into_inner().map_err(parquet_failed),
+            Writer::Parquet(writer) => Ok(writer.into_inner()?),
             Writer::Arrow(writer) => Ok(writer.into_inner()?),
         }
     }

@@ -1,4 +1,6 @@
-//! Rows in a channel: one Arrow IPC stream, compressed with LZ4.
+//! Rows as a message: a whole Arrow IPC stream of one batch, compressed with LZ4.
+//!
+//! Each message stands alone, so those of any partitions and producers can be read in a row.
 
 use std::sync::Arc;
 
@@ -14,39 +16,31 @@ use arrow::{
     },
 };
 use bytes::Bytes;
-use dunlin_dag::Context;
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use futures::{Stream, StreamExt};
 
 use crate::Error;
 
-const FLUSH_BYTES: usize = 512 << 10;
+/// Below this, setting a compressor up for each buffer costs more than sending the bytes.
+const COMPRESS_FROM_ROWS: usize = 256;
 
-pub struct ChannelWriter {
-    partition: usize,
-    writer: StreamWriter<Vec<u8>>,
+pub fn encode(batch: &RecordBatch) -> Result<Vec<u8>, ArrowError> {
+    let compression =
+        (batch.num_rows() >= COMPRESS_FROM_ROWS).then_some(CompressionType::LZ4_FRAME);
+    let options = IpcWriteOptions::default().try_with_compression(compression)?;
+    let mut writer = StreamWriter::try_new_with_options(Vec::new(), batch.schema_ref(), options)?;
+    writer.write(&without_unused_buffers(batch)?)?;
+    writer.into_inner()
 }
 
-impl ChannelWriter {
-    pub fn new(partition: usize, schema: &Schema) -> Result<Self, ArrowError> {
-        let options =
-            IpcWriteOptions::default().try_with_compression(Some(CompressionType::LZ4_FRAME))?;
-        Ok(Self {
-            partition,
-            writer: StreamWriter::try_new_with_options(Vec::new(), schema, options)?,
-        })
-    }
+pub fn decode(message: Bytes) -> Result<RecordBatch, ArrowError> {
+    let batch = StreamDecoder::new().decode(&mut Buffer::from(message))?;
+    batch.ok_or_else(|| ArrowError::IpcError("a message holds no rows".into()))
+}
 
-    pub async fn write(&mut self, batch: &RecordBatch, context: &Context) -> Result<(), Error> {
-        self.writer.write(&without_unused_buffers(batch)?)?;
-        if self.writer.get_ref().len() >= FLUSH_BYTES {
-            context.send(self.partition, std::mem::take(self.writer.get_mut()).into()).await?;
-        }
-        Ok(())
-    }
-
-    pub async fn finish(self, context: &Context) -> Result<(), Error> {
-        Ok(context.send(self.partition, self.writer.into_inner()?.into()).await?)
-    }
+pub fn batches(
+    messages: impl Stream<Item = Result<Bytes, dunlin_placement::Error>>,
+) -> impl Stream<Item = Result<RecordBatch, Error>> {
+    messages.map(|message| Ok(decode(message?)?))
 }
 
 /// A few rows of a view array would otherwise take all the buffers that they point into.
@@ -72,19 +66,4 @@ pub fn encode_schema(schema: &Schema) -> Result<Bytes, ArrowError> {
 
 pub fn decode_schema(bytes: &[u8]) -> Result<SchemaRef, ArrowError> {
     Ok(StreamReader::try_new(bytes, None)?.schema())
-}
-
-/// Decodes one channel, wherever its chunks were cut.
-pub fn batches(
-    chunks: impl Stream<Item = Result<Bytes, dunlin_placement::Error>>,
-) -> impl Stream<Item = Result<RecordBatch, Error>> {
-    let mut decoder = StreamDecoder::new();
-    let decode = move |chunk: Result<Bytes, _>| {
-        let (mut buffer, mut batches) = (Buffer::from(chunk?), Vec::new());
-        while !buffer.is_empty() {
-            batches.extend(decoder.decode(&mut buffer)?);
-        }
-        Ok::<_, Error>(stream::iter(batches).map(Ok))
-    };
-    chunks.map(decode).try_flatten()
 }

@@ -7,6 +7,7 @@ mod bad_input;
 mod faults;
 mod files;
 mod harness;
+mod jobs;
 mod library;
 mod nodes;
 mod scripts;

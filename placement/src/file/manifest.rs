@@ -17,7 +17,7 @@ const MAX_ENTRIES: usize = 40;
 const MIN_FOLD: usize = 10;
 
 /// Part of an extent. Several small writes share one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Piece {
     pub extent: ExtentId,
     pub(crate) start: u32,

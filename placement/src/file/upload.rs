@@ -116,6 +116,10 @@ impl Upload {
         Self { write: Some((self.owner(intent), self.attributes.copies)), ..self }
     }
 
+    pub fn extent_bytes(&self) -> usize {
+        self.extent_bytes
+    }
+
     fn owner(&self, intent: Intent) -> Owner {
         Owner { path: self.path.clone(), write: intent.write, stamp: intent.seen }
     }

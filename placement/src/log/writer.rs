@@ -6,7 +6,8 @@ use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 
 use super::{FOLDER, Position, Record, Shared, format, recovery, segment_name};
 
-const SEGMENT_BYTES: u32 = 32 << 20;
+/// Cleaning one takes several times this much memory.
+const SEGMENT_BYTES: u32 = 8 << 20;
 const GROUP_BYTES: usize = 4 << 20;
 
 type Done = RpcReplyPort<Result<(), String>>;

@@ -3,7 +3,7 @@
 //! A vertex sees part of a file, so it knows a line's offset and not its number. Each split
 //! therefore reports how many lines it had, and the submitter adds them up.
 
-use std::{collections::BTreeMap, fmt::Write, ops::Range};
+use std::{cmp::Reverse, collections::BTreeMap, fmt::Write, ops::Range};
 
 use dunlin_placement::FilePath;
 use serde::{Deserialize, Serialize};
@@ -65,7 +65,9 @@ impl Tally {
 
 /// One warning for each input that had lines skipped.
 pub fn warnings(mut tallies: Vec<Tally>, paths: &[FilePath]) -> Vec<String> {
-    tallies.sort_by_key(|tally| (tally.input, tally.covered.start));
+    tallies.sort_by_key(|tally| (tally.input, tally.covered.start, Reverse(tally.lines)));
+    // A view is read once for each use.
+    tallies.dedup_by_key(|tally| (tally.input, tally.covered.start));
     let mut by_path = BTreeMap::new();
     for splits in tallies.chunk_by(|a, b| a.input == b.input) {
         let skipped: u64 = splits.iter().map(|split| split.skipped).sum();

@@ -2,9 +2,8 @@
 
 mod access_log;
 pub mod bad_lines;
-mod lines;
+pub mod parquet;
 pub mod scan;
-pub mod split;
 
 use std::sync::Arc;
 
@@ -26,6 +25,43 @@ pub struct Extractor {
     skips_bad_lines: bool,
 }
 
+/// How a script says that a file is to be read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reading {
+    Text(Extractor),
+    Parquet,
+}
+
+impl Reading {
+    pub fn by_name(name: &str) -> Result<Self, String> {
+        match name.to_ascii_lowercase().as_str() {
+            "logextractor" => Ok(Self::Text(Extractor::LOG)),
+            "lineextractor" => Ok(Self::Text(Extractor::LINE)),
+            "parquetextractor" => Ok(Self::Parquet),
+            _ => Err(format!(
+                "there is no extractor `{name}`; there are LogExtractor, LineExtractor and ParquetExtractor"
+            )),
+        }
+    }
+
+    pub fn by_extension(path: &str) -> Option<Self> {
+        match path.rsplit_once('.')?.1.to_ascii_lowercase().as_str() {
+            "log" => Some(Self::Text(Extractor::LOG)),
+            "parquet" => Some(Self::Parquet),
+            _ => None,
+        }
+    }
+
+    pub fn set(&mut self, option: &str, value: &str) -> Result<(), String> {
+        match self {
+            Self::Text(extractor) => extractor.set(option, value),
+            Self::Parquet => {
+                Err(format!("there is no option `{option}`; ParquetExtractor has none"))
+            }
+        }
+    }
+}
+
 /// Builds the columns that a query asked for, a line at a time.
 trait Columns: Send {
     /// Whether the line made a row. On an error it has made none.
@@ -37,26 +73,7 @@ impl Extractor {
     const LOG: Self = Self { kind: Kind::AccessLog, skips_bad_lines: true };
     const LINE: Self = Self { kind: Kind::Line, skips_bad_lines: false };
 
-    pub fn by_name(name: &str) -> Result<Self, String> {
-        match name.to_ascii_lowercase().as_str() {
-            "logextractor" => Ok(Self::LOG),
-            "lineextractor" => Ok(Self::LINE),
-            _ => Err(format!(
-                "there is no extractor `{name}`; there are LogExtractor and LineExtractor"
-            )),
-        }
-    }
-
-    pub fn by_extension(path: &str) -> Result<Self, String> {
-        match path.to_ascii_lowercase().ends_with(".log") {
-            true => Ok(Self::LOG),
-            false => Err(format!(
-                "say how to read {path}: add USING LogExtractor or USING LineExtractor"
-            )),
-        }
-    }
-
-    pub fn set(&mut self, option: &str, value: &str) -> Result<(), String> {
+    fn set(&mut self, option: &str, value: &str) -> Result<(), String> {
         if !option.eq_ignore_ascii_case("on_error") {
             return Err(format!("there is no option `{option}`; there is on_error"));
         }

@@ -6,24 +6,23 @@ use arrow::{
     array::{RecordBatch, RecordBatchOptions},
     datatypes::SchemaRef,
 };
-use bytes::Bytes;
-use dunlin_dag::Context;
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use dunlin_dag::{
+    Context,
+    text::{Line, Split, SplitReader},
+};
+use dunlin_placement::FilePath;
+use futures::{Stream, stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{
     Columns, Extractor,
     bad_lines::{BadLine, Tally},
-    lines::{Line, Lines},
-    split::Split,
 };
 use crate::Error;
 
 const BATCH_ROWS: usize = 4096;
 const BATCH_BYTES: usize = 4 << 20;
-/// The end of a last line is fetched in steps, since it is mostly near and on another node.
-const OVERRUN_STEP_BYTES: u64 = 4 << 10;
 
 /// Numbers the files that a script reads.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -32,6 +31,7 @@ pub struct InputId(pub usize);
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Scan {
     pub input: InputId,
+    pub path: FilePath,
     pub extractor: Extractor,
     pub projection: Vec<usize>,
 }
@@ -100,19 +100,12 @@ impl Rows {
     }
 }
 
-struct OpenSplit {
-    split: Split,
-    end: u64,
-    chunks: stream::BoxStream<'static, Result<Bytes, dunlin_placement::Error>>,
-    lines: Lines,
-}
-
 struct Reader {
     context: Arc<Context>,
     findings: Arc<Mutex<Findings>>,
     schema: SchemaRef,
     splits: VecDeque<Split>,
-    current: Option<OpenSplit>,
+    current: Option<SplitReader>,
     rows: Rows,
 }
 
@@ -123,7 +116,7 @@ impl Reader {
             && self.read_some().await?
         {
             if let Some(fatal) = self.rows.fatal.take() {
-                let message = fatal.describe(None);
+                let message = format!("{}, {}", self.rows.scan.path, fatal.describe(None));
                 self.findings.lock().fatal = Some(fatal);
                 return Err(Error::Failed(message));
             }
@@ -144,40 +137,14 @@ impl Reader {
     async fn read_some(&mut self) -> Result<bool, Error> {
         let Some(open) = &mut self.current else {
             let Some(split) = self.splits.pop_front() else { return Ok(false) };
-            let start = split.pieces.first().map_or(0, |(offset, _)| *offset);
-            let end =
-                split.pieces.last().map_or(0, |(offset, piece)| offset + u64::from(piece.length));
-            let chunks = self.context.read_stored(split.pieces.clone(), start..end);
-            self.rows.tally = Tally::new(self.rows.scan.input, start);
-            self.current = Some(OpenSplit {
-                lines: Lines::new(start..end, split.begins_mid_line),
-                split,
-                end,
-                chunks,
-            });
+            let open = self.current.insert(SplitReader::new(&self.context, split));
+            self.rows.tally = Tally::new(self.rows.scan.input, open.range().start);
             return Ok(true);
         };
-        let mut each = |offset, line: Line| self.rows.take(offset, line);
-        if let Some(chunk) = open.chunks.next().await {
-            open.lines.feed(&chunk?, each);
-            return Ok(true);
+        if !open.feed(|offset, line| self.rows.take(offset, line)).await? {
+            self.rows.tally.covered.end = open.range().end;
+            self.close_split();
         }
-
-        let mut step = open.end..open.end + OVERRUN_STEP_BYTES;
-        while open.lines.is_mid_line() {
-            let more: Vec<_> = self
-                .context
-                .read_stored(open.split.overrun.clone(), step.clone())
-                .try_collect()
-                .await?;
-            more.iter().for_each(|chunk| open.lines.feed(chunk, &mut each));
-            if more.is_empty() {
-                open.lines.finish(&mut each);
-            }
-            step = step.end..step.end + 4 * (step.end - step.start);
-        }
-        self.rows.tally.covered.end = open.end;
-        self.close_split();
         Ok(true)
     }
 

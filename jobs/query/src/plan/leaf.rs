@@ -5,91 +5,122 @@ use std::{fmt, sync::Arc};
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
 use datafusion::{
-    common::{internal_datafusion_err, tree_node::TreeNodeRecursion},
+    common::{Statistics, internal_datafusion_err, tree_node::TreeNodeRecursion},
     error::{DataFusionError, Result},
     execution::{SendableRecordBatchStream, TaskContext},
     physical_expr::{EquivalenceProperties, PhysicalExpr},
     physical_plan::{
         DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
-        execution_plan::{Boundedness, EmissionType},
+        coop::make_cooperative,
+        execution_plan::{Boundedness, EmissionType, SchedulingType},
+        statistics::StatisticsArgs,
         stream::RecordBatchStreamAdapter,
     },
 };
-use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
-use dunlin_dag::StageId;
-use dunlin_gossip::codec;
+use dunlin_gossip::NodeId;
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
+use super::Plan;
 use crate::{
-    extract::{scan::Scan, split::Share},
-    ipc,
+    extract::{parquet, scan::Scan},
     vertex::Inputs,
 };
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Source {
-    Stored(Scan),
-    /// Partition `n` is channel `n` of every vertex of `stage`.
-    Shuffle {
-        stage: StageId,
-        producers: usize,
-    },
-    /// Partition `n` is all that vertex `n` of `stage` wrote.
-    Gather {
-        stage: StageId,
-    },
+    /// With its number among the scans of its stage, by which a vertex finds its share.
+    Stored(usize, Stored),
+    /// With the number of the stage's edge.
+    Channels(usize, Deal),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Stored {
+    Text(Scan),
+    Parquet(parquet::Scan),
+}
+
+/// How the channels that a vertex is given make up a leaf's partitions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Deal {
+    /// Whichever partition it executes is all of them.
+    All,
+    /// Partition `n` is what vertex `n` wrote.
+    ByProducer,
+    /// Each producer is some partition.
+    Apart,
+}
+
+/// What one vertex reads of a stored file.
+#[derive(Debug, Clone)]
+pub struct Share {
+    pub holders: Vec<NodeId>,
+    pub work: Bytes,
+}
+
+#[derive(Debug, Clone)]
 pub struct Leaf {
     pub source: Source,
-    /// For a scan, each partition's splits. They are not part of the encoded plan, which every
-    /// vertex gets: each is sent its own.
+    /// For a scan, each partition's. They are not part of the encoded plan, which every vertex
+    /// gets: each is sent its own.
     pub shares: Vec<Share>,
+    statistics: Arc<Statistics>,
     properties: Arc<PlanProperties>,
 }
 
 impl Leaf {
-    fn build(
-        source: Source,
-        schema: SchemaRef,
-        partitions: usize,
-        shares: Vec<Share>,
-    ) -> Arc<dyn ExecutionPlan> {
+    /// `known` is what the operators above may rely on, such as the order of each partition.
+    pub fn new(source: Source, known: EquivalenceProperties, partitions: usize) -> Self {
+        let statistics = Arc::new(Statistics::new_unknown(known.schema()));
+        let partitioning = Partitioning::UnknownPartitioning(partitions);
         let properties = PlanProperties::new(
-            EquivalenceProperties::new(schema),
-            Partitioning::UnknownPartitioning(partitions),
+            known,
+            partitioning,
             EmissionType::Incremental,
             Boundedness::Bounded,
         );
-        Arc::new(Self { source, shares, properties: Arc::new(properties) })
+        let properties = Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative));
+        Self { source, shares: Vec::new(), statistics, properties }
     }
 
-    pub fn scan(scan: Scan, schema: SchemaRef, shares: Vec<Share>) -> Arc<dyn ExecutionPlan> {
-        Self::build(Source::Stored(scan), schema, shares.len(), shares)
-    }
-
-    pub fn channels(
+    pub fn scan(
         source: Source,
         schema: SchemaRef,
-        partitions: usize,
-    ) -> Arc<dyn ExecutionPlan> {
-        Self::build(source, schema, partitions, Vec::new())
+        shares: Vec<Share>,
+        statistics: Statistics,
+    ) -> Plan {
+        let leaf = Self::new(source, EquivalenceProperties::new(schema), shares.len());
+        Arc::new(Self { shares, statistics: statistics.into(), ..leaf })
     }
 }
 
 impl DisplayAs for Leaf {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}", self.source)
+        let schema = self.schema();
+        let columns = schema
+            .fields()
+            .iter()
+            .map(|field| field.name().as_str())
+            .collect::<Vec<_>>()
+            .join(", ");
+        match &self.source {
+            Source::Stored(
+                _,
+                Stored::Text(Scan { path, .. }) | Stored::Parquet(parquet::Scan { path, .. }),
+            ) => {
+                write!(f, "Extract: {path} [{columns}]")
+            }
+            Source::Channels(input, _) => write!(f, "Receive: input {input} [{columns}]"),
+        }
     }
 }
 
 impl ExecutionPlan for Leaf {
     fn name(&self) -> &str {
         match self.source {
-            Source::Stored(_) => "ExtractExec",
-            Source::Shuffle { .. } | Source::Gather { .. } => "ChannelExec",
+            Source::Stored(..) => "ExtractExec",
+            Source::Channels(..) => "ReceiveExec",
         }
     }
 
@@ -97,7 +128,7 @@ impl ExecutionPlan for Leaf {
         &self.properties
     }
 
-    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+    fn children(&self) -> Vec<&Plan> {
         Vec::new()
     }
 
@@ -108,11 +139,19 @@ impl ExecutionPlan for Leaf {
         Ok(TreeNodeRecursion::Continue)
     }
 
-    fn with_new_children(
-        self: Arc<Self>,
-        _: Vec<Arc<dyn ExecutionPlan>>,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
+    fn with_new_children(self: Arc<Self>, _: Vec<Plan>) -> Result<Plan> {
         Ok(self)
+    }
+
+    fn statistics_from_inputs(
+        &self,
+        _: &[Arc<Statistics>],
+        args: &StatisticsArgs,
+    ) -> Result<Arc<Statistics>> {
+        match args.partition() {
+            None => Ok(self.statistics.clone()),
+            Some(_) => Ok(Statistics::new_unknown(&self.schema()).into()),
+        }
     }
 
     fn execute(
@@ -123,47 +162,13 @@ impl ExecutionPlan for Leaf {
         let inputs = task.session_config().get_extension::<Inputs>();
         let inputs =
             inputs.ok_or_else(|| internal_datafusion_err!("a stage runs only in a vertex"))?;
-        let batches = inputs.open(&self.source, partition, self.schema());
-        let batches = batches.map_err(|error| DataFusionError::External(error.into()));
-        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches)))
-    }
-}
-
-/// Lets datafusion-proto ship a [`Leaf`].
-#[derive(Debug)]
-pub struct LeafCodec;
-
-impl PhysicalExtensionCodec for LeafCodec {
-    fn try_encode(
-        &self,
-        node: Arc<dyn ExecutionPlan>,
-        bytes: &mut Vec<u8>,
-        _: &dyn PhysicalProtoConverterExtension,
-    ) -> Result<()> {
-        let Some(leaf) = node.downcast_ref::<Leaf>() else {
-            let name = node.name().trim_end_matches("Exec");
-            return Err(DataFusionError::NotImplemented(format!(
-                "a plan with {name} cannot be sent to other nodes"
-            )));
-        };
-        let schema = ipc::encode_schema(&leaf.schema())?;
-        bytes.extend(codec::encode(&(
-            &leaf.source,
-            leaf.properties.partitioning.partition_count(),
-            schema,
-        )));
-        Ok(())
-    }
-
-    fn try_decode(
-        &self,
-        bytes: &[u8],
-        _: &[Arc<dyn ExecutionPlan>],
-        _: &TaskContext,
-        _: &dyn PhysicalProtoConverterExtension,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
-        let (source, partitions, schema): (Source, usize, Bytes) =
-            codec::decode(bytes).map_err(std::io::Error::from)?;
-        Ok(Leaf::build(source, ipc::decode_schema(&schema)?, partitions, Vec::new()))
+        let batches =
+            inputs.open(&self.source, partition, self.schema(), task.session_config().batch_size());
+        let external = |error: crate::Error| DataFusionError::External(error.into());
+        let batches = RecordBatchStreamAdapter::new(
+            self.schema(),
+            batches.map_err(external)?.map_err(external),
+        );
+        Ok(make_cooperative(Box::pin(batches)))
     }
 }

@@ -1,19 +1,17 @@
-//! The script language: queries, and the `OUTPUT` statements that follow them.
+//! The script language: queries, views, and the `OUTPUT` statements that follow queries.
 //!
 //! sqlparser does the SQL. What SCOPE adds inside a query, `USING Extractor(…)`, is lifted out of
 //! the tokens first, so every token keeps its place in the text and errors can point at it.
 
+mod files;
 #[cfg(test)]
 mod tests;
 mod using;
 
-use std::{collections::BTreeMap, ops::ControlFlow};
+use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::{
-    ast::{
-        Ident, ObjectName, ObjectNamePart, Query, Select, SelectFlavor, SelectItem, TableAlias,
-        TableFactor, VisitMut, VisitorMut,
-    },
+    ast::{CreateView, Ident, Query, Statement, VisitMut},
     dialect::GenericDialect,
     keywords::Keyword,
     parser::{Parser, ParserError},
@@ -21,17 +19,26 @@ use datafusion::sql::sqlparser::{
 };
 use dunlin_placement::FilePath;
 
-use self::using::Using;
-use crate::{Format, ScriptError, extract::Extractor};
+use self::files::{FileFinder, normalized};
+use crate::{Format, ScriptError, extract::Reading};
 
 pub const MAX_SCRIPT_BYTES: usize = 1 << 20;
 
-/// A query, the files that it reads, and the files that its rows go to.
-pub struct Step {
-    pub at: Location,
-    pub query: Box<Query>,
+pub struct Script {
+    pub steps: Vec<(Location, Step)>,
+    /// The files that its steps read.
     pub inputs: Vec<Input>,
-    pub outputs: Vec<(FilePath, Format)>,
+}
+
+pub enum Step {
+    /// With the files that its rows go to.
+    Query(Box<Query>, Vec<(FilePath, Format)>),
+    Explain {
+        query: Box<Query>,
+        analyze: bool,
+    },
+    CreateView(Box<Statement>),
+    DropView(String),
 }
 
 pub struct Input {
@@ -39,11 +46,12 @@ pub struct Input {
     /// What the query now calls it.
     pub table: String,
     pub path: FilePath,
-    pub extractor: Extractor,
+    /// `None` if its first bytes are to tell.
+    pub reading: Option<Reading>,
 }
 
 /// A mistake and its place, before the script's text is put beside it.
-struct Mistake(Option<Location>, String);
+pub struct Mistake(Option<Location>, String);
 
 impl Mistake {
     fn at(token: &TokenWithSpan, expected: &str) -> Self {
@@ -75,15 +83,14 @@ impl From<ParserError> for Mistake {
     }
 }
 
-pub fn parse(script: &str) -> Result<Vec<Step>, ScriptError> {
+pub fn parse(script: &str) -> Result<Script, ScriptError> {
     let script = script.strip_prefix('\u{feff}').unwrap_or(script);
     steps(script).map_err(|Mistake(at, message)| ScriptError::new(script, at, message))
 }
 
 /// The paths that `script` reads, or none if it has a mistake.
 pub fn inputs(script: &str) -> std::collections::BTreeSet<FilePath> {
-    let steps = parse(script).unwrap_or_default();
-    steps.into_iter().flat_map(|step| step.inputs).map(|input| input.path).collect()
+    parse(script).into_iter().flat_map(|script| script.inputs).map(|input| input.path).collect()
 }
 
 fn is_word(token: &Token, word: &str) -> bool {
@@ -98,9 +105,9 @@ fn quoted(token: &Token) -> Option<&str> {
     }
 }
 
-fn steps(script: &str) -> Result<Vec<Step>, Mistake> {
+fn steps(script: &str) -> Result<Script, Mistake> {
     let tokens = Tokenizer::new(&GenericDialect, script).tokenize_with_location();
-    let (mut tokens, mut usings) =
+    let (mut tokens, usings) =
         using::lift(tokens.map_err(|error| Mistake(Some(error.location), error.message))?)?;
     for token in &mut tokens {
         // It is a column of LogExtractor, and there are no SQL users for it to be a function of.
@@ -112,7 +119,8 @@ fn steps(script: &str) -> Result<Vec<Step>, Mistake> {
     }
 
     let mut parser = Parser::new(&GenericDialect).with_tokens_with_locations(tokens);
-    let mut steps: Vec<Step> = Vec::new();
+    let mut finder = FileFinder { usings, names_in_scope: vec![Vec::new()], inputs: Vec::new() };
+    let mut steps = Vec::new();
     loop {
         while parser.consume_token(&Token::SemiColon) {}
         let first = parser.peek_token();
@@ -120,38 +128,88 @@ fn steps(script: &str) -> Result<Vec<Step>, Mistake> {
             break;
         } else if is_word(&first.token, "OUTPUT") {
             output(&mut parser, &mut steps)?;
-        } else if first.token == Token::LParen
-            || ["SELECT", "WITH", "VALUES", "FROM"].iter().any(|word| is_word(&first.token, word))
-        {
-            let mut query = parser.parse_query()?;
-            let mut finder =
-                FileFinder { usings: &mut usings, names_in_scope: Vec::new(), inputs: Vec::new() };
-            if let ControlFlow::Break(mistake) = query.visit(&mut finder) {
-                return Err(mistake);
-            }
-            steps.push(Step {
-                at: first.span.start,
-                query,
-                inputs: finder.inputs,
-                outputs: Vec::new(),
-            });
         } else {
-            return Err(Mistake::at(&first, "SELECT or OUTPUT"));
+            steps.push((first.span.start, step(&mut parser, &mut finder)?));
         }
         if !matches!(parser.peek_token().token, Token::SemiColon | Token::EOF) {
             return Err(Mistake::at(&parser.peek_token(), "`;`"));
         }
     }
-    match usings.into_values().next() {
+    match finder.usings.into_values().next() {
         Some(unused) => Err(Mistake(
             Some(unused.at),
             "USING belongs after a path that is read, in FROM or JOIN".into(),
         )),
-        None => Ok(steps),
+        None => Ok(Script { steps, inputs: finder.inputs }),
     }
 }
 
-fn output(parser: &mut Parser, steps: &mut [Step]) -> Result<(), Mistake> {
+fn step(parser: &mut Parser, finder: &mut FileFinder) -> Result<Step, Mistake> {
+    if parser.parse_keyword(Keyword::EXPLAIN) {
+        let analyze = parser.parse_keyword(Keyword::ANALYZE);
+        Ok(Step::Explain { query: query(parser, finder, "SELECT")?, analyze })
+    } else if is_word(&parser.peek_token().token, "CREATE") {
+        create_view(parser, finder)
+    } else if parser.parse_keywords(&[Keyword::DROP, Keyword::VIEW]) {
+        let may_be_absent = parser.parse_keywords(&[Keyword::IF, Keyword::EXISTS]);
+        let name = parser.parse_identifier()?;
+        match finder.names_in_scope[0].extract_if(.., |view| *view == normalized(&name)).count() {
+            0 if !may_be_absent => {
+                Err(Mistake(Some(name.span.start), format!("there is no view `{}`", name.value)))
+            }
+            _ => Ok(Step::DropView(normalized(&name))),
+        }
+    } else {
+        Ok(Step::Query(
+            query(parser, finder, "SELECT, OUTPUT, CREATE VIEW or EXPLAIN")?,
+            Vec::new(),
+        ))
+    }
+}
+
+fn find_files(query: &mut Query, finder: &mut FileFinder) -> Result<(), Mistake> {
+    match query.visit(finder) {
+        ControlFlow::Break(mistake) => Err(mistake),
+        ControlFlow::Continue(()) => Ok(()),
+    }
+}
+
+fn query(
+    parser: &mut Parser,
+    finder: &mut FileFinder,
+    expected: &str,
+) -> Result<Box<Query>, Mistake> {
+    let first = parser.peek_token();
+    let is_it = |word: &&str| is_word(&first.token, word);
+    if first.token != Token::LParen && !["SELECT", "WITH", "VALUES", "FROM"].iter().any(is_it) {
+        return Err(Mistake::at(&first, expected));
+    }
+    let mut query = parser.parse_query()?;
+    find_files(&mut query, finder).map(|()| query)
+}
+
+fn create_view(parser: &mut Parser, finder: &mut FileFinder) -> Result<Step, Mistake> {
+    let at = Some(parser.peek_token().span.start);
+    let mut statement = parser.parse_statement()?;
+    let Statement::CreateView(CreateView { name, query, or_replace, temporary, .. }) =
+        &mut statement
+    else {
+        return Err(Mistake(at, "only a view can be created; OUTPUT writes a file".into()));
+    };
+    let plain: Option<&Ident> =
+        name.0.first().and_then(|part| part.as_ident()).filter(|_| name.0.len() == 1);
+    let name = normalized(plain.ok_or_else(|| Mistake(at, "a view's name has no dots".into()))?);
+    if !*or_replace && finder.names_in_scope[0].contains(&name) {
+        return Err(Mistake(at, format!("there is a view `{name}` already")));
+    }
+    // Every view lasts for the script.
+    *temporary = false;
+    find_files(query, finder)?;
+    finder.names_in_scope[0].push(name);
+    Ok(Step::CreateView(statement.into()))
+}
+
+fn output(parser: &mut Parser, steps: &mut [(Location, Step)]) -> Result<(), Mistake> {
     let [keyword, to, name] = [(); 3].map(|()| parser.next_token());
     if !is_word(&to.token, "TO") {
         return Err(Mistake::at(&to, "TO"));
@@ -159,100 +217,14 @@ fn output(parser: &mut Parser, steps: &mut [Step]) -> Result<(), Mistake> {
     let text = quoted(&name.token).ok_or_else(|| Mistake::at(&name, "a path in quotes"))?;
     let at_name = |message: String| Mistake(Some(name.span.start), message);
     let path = FilePath::writable(text).map_err(|error| at_name(error.to_string()))?;
-    if steps.iter().flat_map(|step| &step.outputs).any(|(earlier, _)| *earlier == path) {
+    let writes_it = |step: &Step| matches!(step, Step::Query(_, outputs) if outputs.iter().any(|(to, _)| *to == path));
+    if steps.iter().any(|(_, step)| writes_it(step)) {
         return Err(at_name(format!("the script already writes {path}")));
     }
     let format = Format::of_output(text).map_err(at_name)?;
-    let step = steps
-        .last_mut()
-        .ok_or(Mistake(Some(keyword.span.start), "OUTPUT must follow a SELECT".into()))?;
-    step.outputs.push((path, format));
+    let Some((_, Step::Query(_, outputs))) = steps.last_mut() else {
+        return Err(Mistake(Some(keyword.span.start), "OUTPUT must follow a SELECT".into()));
+    };
+    outputs.push((path, format));
     Ok(())
-}
-
-/// Finds the quoted table names that are paths, and gives each a table of its own.
-struct FileFinder<'a> {
-    usings: &'a mut BTreeMap<Location, Using>,
-    /// What the enclosing queries define with `WITH`.
-    names_in_scope: Vec<Vec<String>>,
-    inputs: Vec<Input>,
-}
-
-impl FileFinder<'_> {
-    fn input(&mut self, name: &Ident) -> Result<Input, Mistake> {
-        let at = name.span.start;
-        let path: FilePath =
-            name.value.parse().map_err(|error| Mistake(Some(at), format!("{error}")))?;
-        let extractor = match self.usings.remove(&at) {
-            Some(using) => using.extractor()?,
-            None => Extractor::by_extension(path.as_str())
-                .map_err(|message| Mistake(Some(at), message))?,
-        };
-        Ok(Input { at, table: format!("input {}", self.inputs.len()), path, extractor })
-    }
-}
-
-impl VisitorMut for FileFinder<'_> {
-    type Break = Mistake;
-
-    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Mistake> {
-        let tables = query.with.iter().flat_map(|with| &with.cte_tables);
-        let name = |name: &Ident| {
-            if name.quote_style.is_some() { name.value.clone() } else { name.value.to_lowercase() }
-        };
-        self.names_in_scope.push(tables.map(|table| name(&table.alias.name)).collect());
-        ControlFlow::Continue(())
-    }
-
-    fn post_visit_query(&mut self, _: &mut Query) -> ControlFlow<Mistake> {
-        self.names_in_scope.pop();
-        ControlFlow::Continue(())
-    }
-
-    /// A bare `FROM` means every column, and DataFusion would take it for none.
-    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Mistake> {
-        if select.flavor == SelectFlavor::FromFirstNoSelect {
-            select.projection.push(SelectItem::Wildcard(Default::default()));
-        }
-        ControlFlow::Continue(())
-    }
-
-    fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Mistake> {
-        let TableFactor::Table { name: ObjectName(parts), alias, args: None, .. } = table else {
-            return ControlFlow::Continue(());
-        };
-        let is_defined =
-            |name: &str| self.names_in_scope.iter().flatten().any(|defined| defined == name);
-        match parts.as_mut_slice() {
-            [ObjectNamePart::Identifier(name)]
-                if name.quote_style.is_some() && !is_defined(&name.value) =>
-            {
-                let input = match self.input(name) {
-                    Ok(input) => input,
-                    Err(mistake) => return ControlFlow::Break(mistake),
-                };
-                name.quote_style = Some('"');
-                alias.get_or_insert_with(|| TableAlias {
-                    explicit: true,
-                    name: name.clone(),
-                    columns: Vec::new(),
-                    at: None,
-                });
-                name.value.clone_from(&input.table);
-                self.inputs.push(input);
-            }
-            [ObjectNamePart::Identifier(name)]
-                if is_defined(&name.value) || is_defined(&name.value.to_lowercase()) => {}
-            parts => {
-                let at =
-                    parts.first().and_then(ObjectNamePart::as_ident).map(|name| name.span.start);
-                let name = ObjectName(parts.to_vec());
-                return ControlFlow::Break(Mistake(
-                    at,
-                    format!("there is no table `{name}`; a path goes in quotes"),
-                ));
-            }
-        }
-        ControlFlow::Continue(())
-    }
 }

@@ -3,8 +3,7 @@ use proptest::{collection::vec, prelude::*, sample::select};
 use super::*;
 
 fn paths(script: &str) -> Vec<String> {
-    let steps = parse(script).unwrap();
-    steps.iter().flat_map(|step| &step.inputs).map(|input| input.path.to_string()).collect()
+    parse(script).unwrap().inputs.iter().map(|input| input.path.to_string()).collect()
 }
 
 fn mistake(script: &str) -> String {
@@ -35,8 +34,11 @@ fn quoted_names_after_from_and_join_are_paths_and_no_others_are() {
 fn an_output_takes_the_query_before_it_and_its_format_from_its_extension() {
     let steps =
         parse("SELECT 1; SELECT 2;; OUTPUT TO \"a.result\"; -- both\noutput to 'b.JSON'").unwrap();
-    let formats: Vec<Vec<_>> =
-        steps.iter().map(|step| step.outputs.iter().map(|output| output.1).collect()).collect();
+    let formats = |(_, step): &(_, Step)| match step {
+        Step::Query(_, outputs) => outputs.iter().map(|output| output.1).collect(),
+        _ => panic!("a query is expected"),
+    };
+    let formats: Vec<Vec<_>> = steps.steps.iter().map(formats).collect();
     assert_eq!(formats, [vec![], vec![Format::Csv, Format::Json]]);
 }
 
@@ -51,8 +53,14 @@ fn a_typo_is_shown_with_its_line_and_a_caret() {
 #[test]
 fn each_mistake_names_its_cause_and_its_place() {
     for (script, start) in [
-        ("SELEC 1", "line 1, column 1: expected SELECT or OUTPUT, found `SELEC`"),
-        ("  ", "line 1, column 1: expected SELECT or OUTPUT, but the script ends"),
+        (
+            "SELEC 1",
+            "line 1, column 1: expected SELECT, OUTPUT, CREATE VIEW or EXPLAIN, found `SELEC`",
+        ),
+        (
+            "  ",
+            "line 1, column 1: expected SELECT, OUTPUT, CREATE VIEW or EXPLAIN, but the script ends",
+        ),
         ("SELECT (1\n", "line 1, column 10: expected ), but the script ends"),
         ("SELECT 'é', 'oops", "line 1, column 13: Unterminated string"),
         (
@@ -67,7 +75,15 @@ fn each_mistake_names_its_cause_and_its_place() {
             "SELECT * FROM \"a\" USING LogExtractor(x = 'y')",
             "line 1, column 38: there is no option `x`",
         ),
-        ("SELECT * FROM \"a.bin\"", "line 1, column 15: say how to read"),
+        ("CREATE TABLE a (x INT)", "line 1, column 1: only a view can be created"),
+        (
+            "CREATE VIEW a AS SELECT 1; DROP VIEW A; FROM a",
+            "line 1, column 46: there is no table `a`",
+        ),
+        (
+            "CREATE VIEW a AS SELECT 1; CREATE VIEW a AS SELECT 2",
+            "line 1, column 28: there is a view `a`",
+        ),
         ("OUTPUT TO \"a\"", "line 1, column 1: OUTPUT must follow a SELECT"),
         ("SELECT 1; OUTPUT TO a", "line 1, column 21: expected a path in quotes"),
         (
@@ -75,7 +91,7 @@ fn each_mistake_names_its_cause_and_its_place() {
             "line 1, column 36: the script already writes /a",
         ),
         ("SELECT 1; OUTPUT TO '/.dunlin/x'", "line 1, column 21: paths under /.dunlin/"),
-        ("COPY (SELECT 1) TO '/tmp/x'", "line 1, column 1: expected SELECT or OUTPUT"),
+        ("COPY (SELECT 1) TO '/tmp/x'", "line 1, column 1: expected SELECT, OUTPUT"),
     ] {
         assert!(mistake(script).starts_with(start), "{script:?} gave {}", mistake(script));
     }

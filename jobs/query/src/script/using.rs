@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, iter::Peekable};
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
 use super::{Mistake, is_word, quoted};
-use crate::extract::Extractor;
+use crate::extract::Reading;
 
 pub struct Using {
     pub at: Location,
@@ -14,13 +14,13 @@ pub struct Using {
 }
 
 impl Using {
-    pub fn extractor(self) -> Result<Extractor, Mistake> {
-        let mut extractor =
-            Extractor::by_name(&self.name).map_err(|message| Mistake(Some(self.at), message))?;
+    pub fn reading(self) -> Result<Reading, Mistake> {
+        let mut reading =
+            Reading::by_name(&self.name).map_err(|message| Mistake(Some(self.at), message))?;
         for (at, option, value) in self.options {
-            extractor.set(&option, &value).map_err(|message| Mistake(Some(at), message))?;
+            reading.set(&option, &value).map_err(|message| Mistake(Some(at), message))?;
         }
-        Ok(extractor)
+        Ok(reading)
     }
 }
 

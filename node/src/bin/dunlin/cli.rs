@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::{browse, download, fsck, members, node, script, status, swarm, tail, upload};
+use crate::{browse, download, fsck, jobs, members, node, script, status, swarm, tail, upload};
 
 const EXIT_CODES: &str = "Exit codes: 0 success, 2 a wrong call, 3 a condition failed, 4 too few \
     nodes answered and nothing was changed, 5 a write's outcome is unknown, 1 any other error.";
@@ -113,6 +113,9 @@ pub enum Command {
         #[command(flatten)]
         args: script::ScriptArgs,
     },
+    /// List, inspect, wait for and cancel jobs
+    #[command(subcommand)]
+    Jobs(jobs::JobsCommand),
 }
 
 pub fn key_value(text: &str) -> Result<(String, String), String> {

@@ -6,10 +6,12 @@ mod connect;
 mod download;
 mod exit;
 mod fsck;
+mod jobs;
 mod local_swarm;
 mod members;
 mod node;
 mod print;
+mod progress;
 mod rows;
 mod script;
 mod ship;
@@ -69,5 +71,6 @@ async fn run(global: &Global, command: Command) -> Result<()> {
         Command::Trim { path, before } => browse::trim(global, &path, before).await,
         Command::Run { script, args } => script::run(global, &script, args).await,
         Command::Sql { text, args } => script::sql(global, text, args).await,
+        Command::Jobs(command) => jobs::run(global, command).await,
     }
 }

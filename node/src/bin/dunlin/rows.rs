@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 
 use anyhow::Result;
-use clap::ValueEnum;
+use clap::{Args, ValueEnum};
 use comfy_table::{CellAlignment, Table, presets};
 use dunlin::{
     Rowset,
@@ -16,7 +16,7 @@ use dunlin::{
 use dunlin_query::Encoder;
 use futures::TryStreamExt;
 
-use crate::{exit::wrong_call, print};
+use crate::{cli::Global, exit::wrong_call, print};
 
 /// A table's widths depend on all its rows, so a long one is printed in parts.
 const TABLE_ROWS: usize = 10_000;
@@ -36,11 +36,25 @@ impl Format {
     pub fn is_binary(self) -> bool {
         matches!(self, Self::Parquet | Self::Arrow)
     }
+}
 
-    pub fn check_stdout(self) -> Result<()> {
-        match self.is_binary() && std::io::stdout().is_terminal() {
+#[derive(Args)]
+pub struct RowArgs {
+    /// How to print rows [default: table, or json with --json]
+    #[arg(long, value_enum, ignore_case = true)]
+    format: Option<Format>,
+    /// Print no rows
+    #[arg(short, long)]
+    quiet: bool,
+}
+
+impl RowArgs {
+    /// `None` if no rows are to be printed.
+    pub fn format(&self, global: &Global) -> Result<Option<Format>> {
+        let format = self.format.unwrap_or(if global.json { Format::Json } else { Format::Table });
+        match format.is_binary() && std::io::stdout().is_terminal() {
             true => Err(wrong_call("that format is binary: send the output to a file or a pipe")),
-            false => Ok(()),
+            false => Ok((!self.quiet).then_some(format)),
         }
     }
 }

@@ -15,21 +15,20 @@ use rustyline::{DefaultEditor, error::ReadlineError};
 use crate::{
     cli::Global,
     download,
-    exit::{self, unless_interrupted},
-    print,
-    rows::{self, Format},
+    exit::{self, Failure, unless_interrupted, wrong_call},
+    jobs, print,
+    rows::{self, Format, RowArgs},
     throwaway::Throwaway,
     upload,
 };
 
 #[derive(Args)]
 pub struct ScriptArgs {
-    /// How to print rows [default: table, or json with --json]
-    #[arg(long, value_enum, ignore_case = true)]
-    format: Option<Format>,
-    /// Print no rows
-    #[arg(short, long)]
-    quiet: bool,
+    #[command(flatten)]
+    rows: RowArgs,
+    /// Print the job's id once it is accepted, and leave it running
+    #[arg(long, conflicts_with = "local")]
+    detach: bool,
     /// Use a throwaway swarm of N peers in this process
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=100))]
     local: Option<u16>,
@@ -50,6 +49,8 @@ struct Runner {
     peer: Peer,
     venue: Venue,
     format: Option<Format>,
+    detach: bool,
+    json: bool,
 }
 
 fn read_script(source: impl Read) -> io::Result<String> {
@@ -67,14 +68,18 @@ pub async fn run(global: &Global, file: &Path, args: ScriptArgs) -> Result<()> {
 }
 
 pub async fn sql(global: &Global, text: Option<String>, args: ScriptArgs) -> Result<()> {
-    let format = args.format.unwrap_or(if global.json { Format::Json } else { Format::Table });
-    format.check_stdout()?;
+    let format = args.rows.format(global)?;
     let text = match text {
         None if !io::stdin().is_terminal() => Some(read_script(io::stdin())?),
         text => text,
     };
     let (venue, nodes) = match args.local {
         Some(nodes) => (Venue::Throwaway, Some(nodes.into())),
+        None if global.has_no_swarm() && args.detach => {
+            return Err(wrong_call(
+                "a detached job needs a swarm that outlives this command: see `dunlin swarm up`",
+            ));
+        }
         None if global.has_no_swarm() => {
             print::note("no swarm is named or set up: using one peer over this folder's files");
             (Venue::CurrentFolder, Some(1))
@@ -94,9 +99,9 @@ pub async fn sql(global: &Global, text: Option<String>, args: ScriptArgs) -> Res
             let (local, path) = local_and_path(item)?;
             unless_interrupted(upload::load(&peer.files(), &local, &path)).await?;
         }
-        let runner = Runner { peer, venue, format: (!args.quiet).then_some(format) };
+        let runner = Runner { peer, venue, format, detach: args.detach, json: global.json };
         match text {
-            Some(script) => unless_interrupted(runner.run(&script)).await,
+            Some(script) => runner.run(&script).await,
             None => runner.shell().await,
         }
     };
@@ -121,14 +126,28 @@ fn local_and_path(item: &str) -> Result<(PathBuf, String)> {
 
 impl Runner {
     async fn run(&self, script: &str) -> Result<()> {
-        if let Venue::CurrentFolder = self.venue {
-            self.load_inputs(script).await?;
+        if self.detach {
+            let id = unless_interrupted(async { Ok(self.peer.run_detached(script).await?.id()) })
+                .await?;
+            return if self.json {
+                print::json(&serde_json::json!({ "id": id }))
+            } else {
+                print::line(id)
+            };
         }
-        let job = self.peer.run(script).await?;
-        print::note(format!("job {}", job.id()));
-        let answer = job.wait().await?;
-        answer.warnings().iter().for_each(|warning| print::note(format!("warning: {warning}")));
-        let shown = self.show(&answer).await;
+        if let Venue::CurrentFolder = self.venue {
+            unless_interrupted(self.load_inputs(script)).await?;
+        }
+        let job = unless_interrupted(async { Ok(self.peer.run(script).await?) }).await?;
+        let id = job.id();
+        print::note(format!("job {id}"));
+        let answer = match unless_interrupted(jobs::wait(job)).await {
+            Err(error) if matches!(error.downcast_ref(), Some(Failure::Interrupted)) => {
+                return unless_interrupted(jobs::cancel(&self.peer, &id)).await.and(Err(error));
+            }
+            answer => answer?,
+        };
+        let shown = unless_interrupted(self.show(&answer)).await;
         answer.release().await;
         shown
     }
@@ -183,7 +202,7 @@ impl Runner {
             } else if script.trim_end().ends_with(';') {
                 let script = std::mem::take(&mut script);
                 editor.add_history_entry(script.trim_end())?;
-                exit::report(unless_interrupted(self.run(&script)).await);
+                exit::report(self.run(&script).await);
             }
         }
     }

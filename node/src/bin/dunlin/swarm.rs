@@ -34,7 +34,7 @@ pub enum SwarmCommand {
         /// How many zones to deal the nodes of a new swarm into [default: 1]
         #[arg(long, value_parser = value_parser!(u16).range(1..=200))]
         zones: Option<u16>,
-        /// A setting of the swarm, or `memory` or `slots` of each node
+        /// A setting of the swarm, or `memory`, `slots`, `max_jobs` or `max_queued` of each node
         #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
         set: Vec<(String, String)>,
     },
@@ -110,7 +110,8 @@ async fn up(
         print::note(format!("this swarm has {has} nodes already, and keeps them"));
     }
     (has..wanted).try_for_each(|_| swarm.plan_a_node())?;
-    let of_a_node = |(key, _): &mut (String, String)| key == "memory" || key == "slots";
+    let of_a_node =
+        |(key, _): &mut (String, String)| dunlin::Builder::NODE_SETTINGS.contains(&key.as_str());
     swarm.plan.node_settings.extend(set.extract_if(.., of_a_node));
     swarm.save()?;
 

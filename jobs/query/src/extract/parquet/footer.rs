@@ -1,0 +1,93 @@
+//! Reading a file's footer, once for each process.
+
+use std::{
+    collections::HashMap,
+    ops::Range,
+    sync::{Arc, LazyLock},
+};
+
+use datafusion::{
+    datasource::physical_plan::parquet::transform_schema_to_view,
+    parquet::{
+        arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions},
+        file::metadata::{FooterTail, ParquetMetaDataReader},
+    },
+};
+use dunlin_placement::{Files, Piece, Placed};
+use futures::{StreamExt, TryStreamExt, stream};
+use quick_cache::{Weighter, sync::Cache};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+const CACHE_BYTES: u64 = 32 << 20;
+const MAX_FOOTER_BYTES: u64 = 64 << 20;
+/// Most footers come with the first read.
+const FIRST_READ_BYTES: u64 = 64 << 10;
+
+/// A file's last piece and its offset. An extent never changes, and belongs to one file.
+type Key = (u64, Piece);
+
+#[derive(Clone)]
+struct BySize;
+
+impl Weighter<Key, ArrowReaderMetadata> for BySize {
+    fn weight(&self, _: &Key, footer: &ArrowReaderMetadata) -> u64 {
+        footer.metadata().memory_size() as u64
+    }
+}
+
+static CACHE: LazyLock<Cache<Key, ArrowReaderMetadata, BySize>> =
+    LazyLock::new(|| Cache::with_weighter(256, CACHE_BYTES, BySize));
+
+/// The pieces in which a file's footer may lie.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Footer(Vec<(u64, Piece)>);
+
+pub fn end_of(&(offset, piece): &(u64, Piece)) -> u64 {
+    offset + u64::from(piece.length)
+}
+
+impl Footer {
+    pub fn from(file: &[Placed], offset: u64) -> Self {
+        let pieces = file.iter().map(|placed| (placed.offset, placed.piece));
+        Self(pieces.filter(|piece| end_of(piece) > offset).collect())
+    }
+
+    pub async fn read(&self, files: &Files) -> Result<ArrowReaderMetadata, Error> {
+        let last = self.0.last().ok_or_else(|| Error::Failed("it is empty".into()))?;
+        CACHE.get_or_insert_async(last, self.fetch(files, end_of(last))).await
+    }
+
+    async fn fetch(&self, files: &Files, size: u64) -> Result<ArrowReaderMetadata, Error> {
+        let read = async |range: Range<u64>| {
+            let chunks = files.read_pieces(stream::iter(self.0.clone()).map(Ok), range);
+            Ok::<_, Error>(
+                chunks.map_ok(|(bytes, _)| bytes).try_collect::<Vec<_>>().await?.concat(),
+            )
+        };
+        let no_footer =
+            || Error::Failed("it does not end in a Parquet footer: is it cut short?".into());
+        let mut tail = read(size.saturating_sub(FIRST_READ_BYTES)..size).await?;
+        let end = tail
+            .last_chunk()
+            .and_then(|end| FooterTail::try_new(end).ok())
+            .ok_or_else(no_footer)?;
+        let length = end.metadata_length() + 8;
+        if end.is_encrypted_footer() || length as u64 > MAX_FOOTER_BYTES {
+            return Err(Error::Failed("its footer is encrypted, or larger than 64 MiB".into()));
+        } else if length > tail.len() {
+            tail = read(size.saturating_sub(length as u64)..size).await?;
+        }
+        let start = tail.len().checked_sub(length).ok_or_else(no_footer)?;
+        let metadata =
+            Arc::new(ParquetMetaDataReader::decode_metadata(&tail[start..tail.len() - 8])?);
+        // Strings as views, as DataFusion itself reads them.
+        let plain = ArrowReaderMetadata::try_new(metadata.clone(), ArrowReaderOptions::new())?;
+        let schema = transform_schema_to_view(plain.schema()).with_metadata(HashMap::new());
+        Ok(ArrowReaderMetadata::try_new(
+            metadata,
+            ArrowReaderOptions::new().with_schema(schema.into()),
+        )?)
+    }
+}

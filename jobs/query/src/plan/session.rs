@@ -1,0 +1,132 @@
+//! DataFusion, set up so that its plans are safe to cut.
+
+use std::sync::{Arc, LazyLock};
+
+use datafusion::{
+    catalog::{
+        CatalogProvider, CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList,
+        MemorySchemaProvider, SchemaProvider, TableProvider,
+    },
+    common::{internal_err, tree_node::TreeNodeRecursion},
+    datasource::ViewTable,
+    error::Result,
+    execution::{SessionState, SessionStateBuilder},
+    logical_expr::{DdlStatement, LogicalPlan},
+    optimizer::Optimizer,
+    physical_optimizer::optimizer::PhysicalOptimizer,
+    prelude::{SQLOptions, SessionConfig},
+    sql::{parser::Statement, sqlparser::ast},
+};
+use dunlin_placement::Ring;
+
+use super::{Plan, broadcast::SafeBroadcasts, estimate, join_order::OrderJoins};
+
+const MAX_PARTITIONS: u64 = 1024;
+
+/// Building one takes milliseconds, and a copy of it does not.
+pub static BLANK: LazyLock<SessionState> = LazyLock::new(|| {
+    let (mut logical, mut physical) = (Optimizer::new().rules, PhysicalOptimizer::new().rules);
+    let after = logical.iter().position(|rule| rule.name() == "push_down_filter");
+    logical.insert(after.map_or(logical.len(), |position| position + 1), Arc::new(OrderJoins));
+    let after = physical.iter().position(|rule| rule.name() == "join_selection");
+    physical.insert(after.map_or(0, |position| position + 1), Arc::new(SafeBroadcasts));
+    SessionStateBuilder::new()
+        .with_config(config())
+        .with_default_features()
+        .with_optimizer_rules(logical)
+        .with_physical_optimizer_rules(physical)
+        .build()
+});
+
+fn config() -> SessionConfig {
+    // These share state between partitions, which vertices cannot. The setter also switches off
+    // each kind of dynamic filter.
+    let mut config =
+        SessionConfig::new().set_bool("datafusion.optimizer.enable_dynamic_filter_pushdown", false);
+    let options = config.options_mut();
+    options.execution.enable_file_stream_work_stealing = false;
+    options.execution.enable_nlj_coordinated_fallback = false;
+    options.optimizer.prefer_existing_union = true;
+    // Vertices are the parallelism, and moving rows only to even them out would cost a shuffle.
+    options.optimizer.enable_round_robin_repartition = false;
+    // NULL keys join nothing, and would all be shuffled to one vertex.
+    options.optimizer.filter_null_join_keys = true;
+    options.sql_parser.collect_spans = true;
+    config
+}
+
+/// Plans the statements of one script. All its sizes follow the swarm's `extent_size`.
+pub struct Session {
+    state: SessionState,
+    tables: Arc<MemorySchemaProvider>,
+    ring: Arc<Ring>,
+}
+
+impl Session {
+    pub fn new(ring: Arc<Ring>) -> Result<Self> {
+        let (mut state, tables) = (BLANK.clone(), Arc::new(MemorySchemaProvider::new()));
+        let (catalogs, catalog) = (MemoryCatalogProviderList::new(), MemoryCatalogProvider::new());
+        let names = &state.config().options().catalog;
+        catalog.register_schema(&names.default_schema, tables.clone())?;
+        catalogs.register_catalog(names.default_catalog.clone(), Arc::new(catalog));
+        state.register_catalog_list(Arc::new(catalogs));
+        state.mark_start_execution();
+
+        let (optimizer, extent_bytes) =
+            (&mut state.config_mut().options_mut().optimizer, ring.settings.extent_bytes as usize);
+        optimizer.hash_join_single_partition_threshold = extent_bytes / 2;
+        optimizer.hash_join_single_partition_threshold_rows = extent_bytes / 64;
+        Ok(Self { state, tables, ring })
+    }
+
+    pub fn define(&self, name: &str, table: Arc<dyn TableProvider>) -> Result<()> {
+        self.forget(name)?;
+        self.tables.register_table(name.into(), table).map(drop)
+    }
+
+    pub fn forget(&self, name: &str) -> Result<()> {
+        self.tables.deregister_table(name).map(drop)
+    }
+
+    async fn logical(&self, statement: ast::Statement) -> Result<LogicalPlan> {
+        self.state.statement_to_plan(Statement::Statement(statement.into())).await
+    }
+
+    pub async fn create_view(&self, statement: ast::Statement) -> Result<()> {
+        let LogicalPlan::Ddl(DdlStatement::CreateView(view)) = self.logical(statement).await?
+        else {
+            return internal_err!("a view was planned as something else");
+        };
+        self.define(
+            view.name.table(),
+            Arc::new(ViewTable::new(Arc::unwrap_or_clone(view.input), None)),
+        )
+    }
+
+    pub async fn plan(&mut self, query: Box<ast::Query>) -> Result<Plan> {
+        let logical = self.logical(ast::Statement::Query(query)).await?;
+        // `SELECT … INTO` and `WITH … INSERT` parse as queries too.
+        SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).verify_plan(&logical)?;
+        let logical = self.state.optimize(&logical)?;
+        self.state.config_mut().options_mut().execution.target_partitions =
+            self.partitions(&logical)?;
+        self.state.query_planner().create_physical_plan(&logical, &self.state).await
+    }
+
+    /// One for a query so small that a single vertex is quickest. Otherwise rather too many than
+    /// too few, since those that turn out small are merged.
+    fn partitions(&self, plan: &LogicalPlan) -> Result<usize> {
+        let (extent_bytes, nodes) =
+            (u64::from(self.ring.settings.extent_bytes), self.ring.members.len() as u64);
+        let mut bytes = 0;
+        plan.apply_with_subqueries(|node| {
+            if let LogicalPlan::TableScan(scan) = node {
+                bytes += estimate::bytes(scan).unwrap_or(extent_bytes);
+            }
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        let wanted =
+            if bytes <= extent_bytes / 16 { 1 } else { (bytes / extent_bytes).max(2 * nodes) };
+        Ok(wanted.min(MAX_PARTITIONS) as usize)
+    }
+}

@@ -1,0 +1,77 @@
+//! Running one partition of a stage's plan, within the vertex's memory.
+
+use std::sync::Arc;
+
+use datafusion::{
+    error::DataFusionError,
+    execution::{TaskContext, memory_pool::FairSpillPool, runtime_env::RuntimeEnv},
+};
+use dunlin_dag::Context;
+use dunlin_gossip::codec;
+use parking_lot::Mutex;
+
+use super::{Inputs, Sink, SqlProgram, spilling};
+use crate::{
+    Error,
+    extract::scan::Findings,
+    plan::{session::BLANK, wire},
+};
+
+const BATCH_ROWS: usize = 8192;
+/// When memory has run out once.
+const FRUGAL_BATCH_ROWS: usize = 1024;
+/// What a sink may gather before it writes: this part of the vertex's memory, up to a limit.
+const SINK_SHARE: usize = 8;
+const MAX_SINK_BYTES: usize = 16 << 20;
+
+impl SqlProgram {
+    /// Hash joins are quick, and cannot spill. No estimate says for sure whether one will fit, so
+    /// it is tried, and the vertex starts over by sorting if it does not.
+    pub(super) async fn execute(
+        &self,
+        plan: &[u8],
+        sink: Sink,
+        context: &Arc<Context>,
+        findings: &Arc<Mutex<Findings>>,
+    ) -> Result<(), Error> {
+        let sink_bytes = (self.vertex_memory_bytes / SINK_SHARE).min(MAX_SINK_BYTES);
+        let attempt = async |is_frugal: bool| {
+            let shares = codec::decode(context.argument()).map_err(std::io::Error::from)?;
+            let inputs = Inputs { context: context.clone(), shares, findings: findings.clone() };
+            let batch_rows = if is_frugal { FRUGAL_BATCH_ROWS } else { BATCH_ROWS };
+            let task = self.task(inputs, batch_rows, self.vertex_memory_bytes - sink_bytes);
+            let plan = wire::decode(plan, &task)?;
+            let plan = if is_frugal { spilling::without_hash_joins(plan)? } else { plan };
+            sink.fill(plan, task, context, sink_bytes).await
+        };
+        let is_out_of_memory = |error: &DataFusionError| {
+            matches!(error.find_root(), DataFusionError::ResourcesExhausted(_))
+        };
+        let mut outcome = attempt(false).await;
+        if outcome.as_ref().is_err_and(is_out_of_memory) {
+            context.start_over().await;
+            *findings.lock() = Findings::default();
+            outcome = attempt(true).await;
+        }
+        outcome.map_err(|error| match is_out_of_memory(&error) {
+            true => Error::Failed(format!(
+                "a vertex needs more than its {} of memory: raise the nodes' `memory`, or lower their `slots`\n  {}",
+                bytesize::ByteSize(self.vertex_memory_bytes as u64),
+                Error::from(error)
+            )),
+            false => error.into(),
+        })
+    }
+
+    fn task(&self, inputs: Inputs, batch_rows: usize, memory_bytes: usize) -> Arc<TaskContext> {
+        let mut config =
+            BLANK.config().clone().with_batch_size(batch_rows).with_extension(Arc::new(inputs));
+        let reserved = &mut config.options_mut().execution.sort_spill_reservation_bytes;
+        *reserved = (memory_bytes / 8).min(*reserved);
+        let mut runtime = RuntimeEnv::clone(&self.runtime);
+        runtime.memory_pool = Arc::new(FairSpillPool::new(memory_bytes));
+        Arc::new(
+            TaskContext::from(&*BLANK).with_session_config(config).with_runtime(runtime.into()),
+        )
+    }
+}

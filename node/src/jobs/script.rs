@@ -1,0 +1,81 @@
+//! Running scripts.
+
+use arrow::{array::RecordBatch, datatypes::SchemaRef};
+use dunlin_query as query;
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+
+use super::{Answer, Job};
+use crate::{Error, ErrorKind, Peer, Result, error::Doing};
+
+/// The rows of one query of a script.
+pub struct Rowset<'a> {
+    answer: &'a Answer,
+    rowset: &'a query::Rowset,
+}
+
+pub(super) fn public<T>(outcome: Result<T, query::Error>) -> Result<T> {
+    outcome.or_else(|error| match error {
+        query::Error::Script(mistake) => Err(Error::new(ErrorKind::Script, mistake)),
+        query::Error::Swarm(cause) => Err(cause).doing("run the script"),
+        query::Error::Failed(cause) => Err(Error::new(ErrorKind::Other, cause)),
+    })
+}
+
+impl Peer {
+    /// Plans `script` on snapshots of its inputs, and starts it on the nodes that hold them.
+    pub async fn run(&self, script: &str) -> Result<Job> {
+        self.submit(script, false).await
+    }
+
+    /// Like [`Peer::run`], but returns once the job is accepted: it then ends, whatever becomes of
+    /// this peer. If its last query has no output, the rows are kept for [`crate::Jobs::watch`].
+    pub async fn run_detached(&self, script: &str) -> Result<Job> {
+        self.submit(script, true).await
+    }
+
+    async fn submit(&self, script: &str, is_detached: bool) -> Result<Job> {
+        let (job, inputs) = public(query::submit(&self.store, script, is_detached).await)?;
+        Ok(Job { inputs, ..Job::new(self, job) })
+    }
+}
+
+impl Job {
+    /// Waits, and fetches all the rows of the script's last query.
+    pub async fn collect(self) -> Result<Vec<RecordBatch>> {
+        let answer = self.wait().await?;
+        answer.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+        let last = answer.rowsets().pop().map(|rowset| rowset.batches());
+        futures::stream::iter(last).flatten().try_collect().await
+    }
+}
+
+impl Answer {
+    /// The queries that were written to an output, and the last.
+    pub fn rowsets(&self) -> Vec<Rowset<'_>> {
+        self.script.0.rowsets.iter().map(|rowset| Rowset { answer: self, rowset }).collect()
+    }
+
+    /// What a user should be told, such as which lines were skipped.
+    pub fn warnings(&self) -> &[String] {
+        &self.script.0.warnings
+    }
+}
+
+impl<'a> Rowset<'a> {
+    /// Its columns.
+    pub fn schema(&self) -> SchemaRef {
+        self.rowset.schema.clone()
+    }
+
+    /// The paths that it was written to.
+    pub fn outputs(&self) -> Vec<String> {
+        self.rowset.outputs.iter().map(ToString::to_string).collect()
+    }
+
+    /// Streams the rows from the nodes that computed them. If one of those dies, it goes on after
+    /// a rerun, provided that gives the very same rows.
+    pub fn batches(&self) -> BoxStream<'a, Result<RecordBatch>> {
+        let Answer { job: Job { peer, job, .. }, script: (_, report), .. } = self.answer;
+        self.rowset.batches(&peer.store, job, report).map(public).boxed()
+    }
+}
