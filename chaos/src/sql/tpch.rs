@@ -91,7 +91,8 @@ pub fn query(number: usize, scale: f64) -> String {
         .iter()
         .rev()
         .fold(template, |text, (place, value)| text.replace(&format!(":{}", place + 1), value));
-    let text = text.replace("FRACTION", &format!("{:.10}", 0.0001 / scale));
+    // At a tiny scale, no part would pass the fraction that the benchmark prescribes.
+    let text = text.replace("FRACTION", &format!("{:.10}", 0.0001 / scale.max(0.1)));
     match number {
         2 | 18 | 21 => text.replace(';', " limit 100"),
         3 => text.replace(';', " limit 10"),

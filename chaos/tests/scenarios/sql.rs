@@ -90,7 +90,7 @@ async fn joins_and_set_operations_are_right_when_their_sides_lie_on_several_node
         assert_eq!(rows(peer, &script).await?, expected, "{query}");
         assert!(report(peer, &script).await?.stages.iter().any(|stage| stage.width > 1), "{query}");
     }
-    let several = rows(peer, &format!("{views}SELECT x FROM l WHERE x = (FROM r)")).await;
+    let several = rows(peer, &format!("{views}SELECT x FROM l WHERE x = (SELECT x FROM r)")).await;
     assert!(several.unwrap_err().to_string().contains("more than one row"));
     Ok(())
 }
@@ -123,7 +123,7 @@ async fn joins_that_do_not_fit_in_memory_spill() -> Result<()> {
 async fn an_output_is_written_in_parallel_and_in_order_and_a_query_skips_its_row_groups()
 -> Result<()> {
     let swarm = Peers::start(5, &[("extent_size", "16KiB")]).await?;
-    let (peer, count) = (&swarm.nodes[0], 100_000);
+    let (peer, count) = (&swarm.nodes[0], 200_000);
     assert!(numbers(peer, "a.parquet", "n, n % 7 AS m", count).await?.stages[1].width > 4);
     let file = ParquetRecordBatchReaderBuilder::try_new(peer.files().read("a.parquet").await?)?;
     assert_eq!(file.metadata().file_metadata().num_rows(), count as i64);

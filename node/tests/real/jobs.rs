@@ -18,7 +18,7 @@ const NUMBERS: usize = 100_000;
 const ANSWER: &str = "pairs,ids\n50050000,100000\n";
 
 fn swarm_with_numbers(nodes: usize, settings: &[&str]) -> Swarm {
-    let swarm = Swarm::up(nodes, &[&["extent_size=32KiB"], settings].concat());
+    let swarm = Swarm::up(nodes, &[&["extent_size=32KiB", "slots=1"], settings].concat());
     swarm
         .feed(&["append", "numbers"], (0..NUMBERS).map(|n| format!("{n}\n")).collect::<String>())
         .ok();

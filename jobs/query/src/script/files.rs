@@ -25,11 +25,14 @@ pub struct FileFinder {
     /// The script's views so far, and then what each enclosing query defines with `WITH`.
     pub names_in_scope: Vec<Vec<String>>,
     pub inputs: Vec<Input>,
+    /// Where each text in single quotes first stands, since such a name has no place of its own.
+    pub strings: BTreeMap<String, Location>,
 }
 
 impl FileFinder {
     fn input(&mut self, name: &Ident) -> Result<Input, Mistake> {
-        let at = name.span.start;
+        let as_string = self.strings.get(&name.value).filter(|_| name.span.start.line == 0);
+        let at = as_string.copied().unwrap_or(name.span.start);
         let path: FilePath =
             name.value.parse().map_err(|error| Mistake(Some(at), format!("{error}")))?;
         let using = self.usings.remove(&at).map(Using::reading).transpose()?;

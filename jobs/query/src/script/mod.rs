@@ -118,8 +118,14 @@ fn steps(script: &str) -> Result<Script, Mistake> {
         }
     }
 
+    let string = |token: &TokenWithSpan| match &token.token {
+        Token::SingleQuotedString(text) => Some((text.clone(), token.span.start)),
+        _ => None,
+    };
+    let strings = tokens.iter().rev().filter_map(string).collect();
     let mut parser = Parser::new(&GenericDialect).with_tokens_with_locations(tokens);
-    let mut finder = FileFinder { usings, names_in_scope: vec![Vec::new()], inputs: Vec::new() };
+    let mut finder =
+        FileFinder { usings, names_in_scope: vec![Vec::new()], inputs: Vec::new(), strings };
     let mut steps = Vec::new();
     loop {
         while parser.consume_token(&Token::SemiColon) {}

@@ -75,6 +75,8 @@ fn each_mistake_names_its_cause_and_its_place() {
             "SELECT * FROM \"a\" USING LogExtractor(x = 'y')",
             "line 1, column 38: there is no option `x`",
         ),
+        ("SELECT 1; FROM 'a' USING Nothing", "line 1, column 26: there is no extractor `Nothing`"),
+        ("SELECT 1; FROM '/'; SELECT 2", "line 1, column 16: the path is empty"),
         ("CREATE TABLE a (x INT)", "line 1, column 1: only a view can be created"),
         (
             "CREATE VIEW a AS SELECT 1; DROP VIEW A; FROM a",

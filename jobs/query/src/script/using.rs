@@ -41,13 +41,16 @@ pub fn lift(
             continue;
         };
         // An alias may stand between: `"a.log" AS a USING …`.
-        let nearby = &kept[kept.len().saturating_sub(3)..];
-        let Some(path) = nearby.iter().find(|token| quoted(&token.token).is_some()) else {
+        let nearby = kept.len().saturating_sub(3);
+        let Some(path) = kept[nearby..].iter_mut().find(|token| quoted(&token.token).is_some())
+        else {
             return Err(Mistake(
                 Some(token.span.start),
                 "USING must follow a path in quotes".into(),
             ));
         };
+        // sqlparser forgets where a name in single quotes stood.
+        path.token = Token::make_word(quoted(&path.token).unwrap_or_default(), Some('"'));
         let using = Using {
             at: name.span.start,
             name: name.token.to_string(),
