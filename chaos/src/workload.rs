@@ -6,7 +6,9 @@ use std::{
     time::Duration,
 };
 
-use dunlin_placement::{Appended, Condition, Error, FilePath, Name, Result, Version, Written};
+use dunlin_placement::{
+    Appended, Condition, Error, FilePath, Name, Result, Standing, Version, Written,
+};
 use tokio::time::Instant;
 
 use crate::{
@@ -26,7 +28,7 @@ pub const LOG: &str = "/log";
 pub struct Workload<'a> {
     swarm: &'a Swarm,
     /// The copies that G1 promises in this swarm however many nodes are down.
-    fewest_copies: usize,
+    fewest_copies: Cell<usize>,
     pub history: History,
     pub violations: RefCell<Vec<Violation>>,
     /// Every path that a write was ever sent to.
@@ -50,7 +52,7 @@ impl<'a> Workload<'a> {
     pub fn new(swarm: &'a Swarm, bad_disk: Option<usize>) -> Self {
         Self {
             swarm,
-            fewest_copies: if swarm.size() >= 5 { 3 } else { swarm.size().min(2) },
+            fewest_copies: Cell::new(if swarm.size() >= 5 { 3 } else { swarm.size().min(2) }),
             history: History::default(),
             violations: RefCell::default(),
             paths: RefCell::default(),
@@ -241,11 +243,23 @@ impl<'a> Workload<'a> {
         events
     }
 
+    /// An eviction alone never does that, but a drain that was asked for at the same time can.
+    fn has_been_shrunk_to_four(&self) -> bool {
+        (0..self.swarm.size()).filter_map(|node| self.swarm.peer(node)).any(|peer| {
+            let ring = peer.store.ring();
+            let count = |standing| ring.members.iter().filter(|m| m.standing == standing).count();
+            count(Standing::Leaving) > 0 && count(Standing::Full) < 5
+        })
+    }
+
     /// Looks at the disks themselves, at the moment of the acknowledgement.
     fn check_copies(&self, path: &FilePath, written: &Written, bytes: &[u8]) {
         let holders = self.swarm.durable_holders(&bytes[..TAG_BYTES]).into_iter();
         let holders: BTreeSet<_> = holders.chain(self.bad_disk).collect();
-        if holders.len() < self.fewest_copies.max(written.copies.into()) {
+        if self.has_been_shrunk_to_four() {
+            self.fewest_copies.update(|copies| copies.min(2));
+        }
+        if holders.len() < self.fewest_copies.get().max(written.copies.into()) {
             self.violate(
                 Guarantee::G1,
                 format!("{written:?} to {path} is fsynced only on nodes {holders:?}"),

@@ -150,9 +150,7 @@ fn what_a_disk_only_misreads_is_not_given_up_for_rotten() {
         for path in paths() {
             swarm.put(&path, path.as_bytes()).await?;
         }
-        let mut faults = DiskFaults::default();
-        faults.garbled_reads = 0.5;
-        swarm.set_disk_faults(0, faults);
+        swarm.set_disk_faults(0, DiskFaults { garbled_reads: 0.5, ..DiskFaults::default() });
         swarm.wait(120 * SECOND).await;
         swarm.set_disk_faults(0, DiskFaults::default());
         for path in paths() {

@@ -120,6 +120,20 @@ async fn joins_that_do_not_fit_in_memory_spill() -> Result<()> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn the_sorts_of_several_joins_in_one_vertex_do_not_starve_each_other() -> Result<()> {
+    let swarm = Peers::start(1, &[("memory", "24MiB"), ("slots", "1")]).await?;
+    let peer = &swarm.nodes[0];
+    numbers(peer, "a.parquet", "n, repeat(CAST(n % 10 AS TEXT), 40) pad", 400_000).await?;
+    let joins = ["b", "c", "d"].map(|name| format!("JOIN 'a.parquet' {name} ON a.n = {name}.n"));
+    let query = format!(
+        "SELECT count(*) FROM 'a.parquet' a {} WHERE a.pad || b.pad = c.pad || d.pad",
+        joins.join(" ")
+    );
+    assert_eq!(rows(peer, &query).await?, "400000");
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn an_output_is_written_in_parallel_and_in_order_and_a_query_skips_its_row_groups()
 -> Result<()> {
     let swarm = Peers::start(5, &[("extent_size", "16KiB")]).await?;

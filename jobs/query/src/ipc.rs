@@ -1,6 +1,7 @@
-//! Rows as a message: a whole Arrow IPC stream of one batch, compressed with LZ4.
+//! Rows as a message: a whole Arrow IPC stream of one batch, as one LZ4 block after its length.
 //!
 //! Each message stands alone, so those of any partitions and producers can be read in a row.
+//! Arrow's own compression sets up a frame for every buffer, which costs as much as compressing.
 
 use std::sync::Arc;
 
@@ -10,9 +11,8 @@ use arrow::{
     datatypes::{DataType, Schema, SchemaRef},
     error::ArrowError,
     ipc::{
-        CompressionType,
         reader::{StreamDecoder, StreamReader},
-        writer::{IpcWriteOptions, StreamWriter},
+        writer::StreamWriter,
     },
 };
 use bytes::Bytes;
@@ -20,20 +20,22 @@ use futures::{Stream, StreamExt};
 
 use crate::Error;
 
-/// Below this, setting a compressor up for each buffer costs more than sending the bytes.
-const COMPRESS_FROM_ROWS: usize = 256;
+/// Room for a message's schema and headers, as a rule.
+const FRAMING_BYTES: usize = 4 << 10;
 
 pub fn encode(batch: &RecordBatch) -> Result<Vec<u8>, ArrowError> {
-    let compression =
-        (batch.num_rows() >= COMPRESS_FROM_ROWS).then_some(CompressionType::LZ4_FRAME);
-    let options = IpcWriteOptions::default().try_with_compression(compression)?;
-    let mut writer = StreamWriter::try_new_with_options(Vec::new(), batch.schema_ref(), options)?;
-    writer.write(&without_unused_buffers(batch)?)?;
-    writer.into_inner()
+    let batch = without_unused_buffers(batch)?;
+    let sizes = batch.columns().iter().map(|column| column.to_data().get_slice_memory_size());
+    let room = Vec::with_capacity(FRAMING_BYTES + sizes.flatten().sum::<usize>());
+    let mut writer = StreamWriter::try_new(room, batch.schema_ref())?;
+    writer.write(&batch)?;
+    Ok(lz4_flex::compress_prepend_size(&writer.into_inner()?))
 }
 
 pub fn decode(message: Bytes) -> Result<RecordBatch, ArrowError> {
-    let batch = StreamDecoder::new().decode(&mut Buffer::from(message))?;
+    let stream = lz4_flex::decompress_size_prepended(&message)
+        .map_err(|error| ArrowError::IpcError(error.to_string()))?;
+    let batch = StreamDecoder::new().decode(&mut Buffer::from_vec(stream))?;
     batch.ok_or_else(|| ArrowError::IpcError("a message holds no rows".into()))
 }
 

@@ -10,6 +10,7 @@ mod harness;
 mod jobs;
 mod library;
 mod nodes;
+mod parquet;
 mod scripts;
 mod shipping;
 mod upkeep;

@@ -4,13 +4,17 @@ use std::sync::Arc;
 
 use datafusion::{
     error::DataFusionError,
-    execution::{TaskContext, memory_pool::FairSpillPool, runtime_env::RuntimeEnv},
+    execution::{
+        TaskContext,
+        memory_pool::{FairSpillPool, MemoryLimit, MemoryPool},
+        runtime_env::RuntimeEnv,
+    },
 };
 use dunlin_dag::Context;
 use dunlin_gossip::codec;
 use parking_lot::Mutex;
 
-use super::{Inputs, Sink, SqlProgram, spilling};
+use super::{Inputs, Sink, SqlProgram, rations::Rations, spilling};
 use crate::{
     Error,
     extract::scan::Findings,
@@ -37,11 +41,15 @@ impl SqlProgram {
         let sink_bytes = (self.vertex_memory_bytes / SINK_SHARE).min(MAX_SINK_BYTES);
         let attempt = async |is_frugal: bool| {
             let shares = codec::decode(context.argument()).map_err(std::io::Error::from)?;
-            let inputs = Inputs { context: context.clone(), shares, findings: findings.clone() };
-            let batch_rows = if is_frugal { FRUGAL_BATCH_ROWS } else { BATCH_ROWS };
-            let task = self.task(inputs, batch_rows, self.vertex_memory_bytes - sink_bytes);
-            let plan = wire::decode(plan, &task)?;
-            let plan = if is_frugal { spilling::without_hash_joins(plan)? } else { plan };
+            let inputs =
+                Arc::new(Inputs { context: context.clone(), shares, findings: findings.clone() });
+            let bytes = self.vertex_memory_bytes - sink_bytes;
+            let mut task = self.task(inputs.clone(), BATCH_ROWS, FairSpillPool::new(bytes));
+            let mut plan = wire::decode(plan, &task)?;
+            if is_frugal {
+                plan = spilling::without_hash_joins(plan)?;
+                task = self.task(inputs, FRUGAL_BATCH_ROWS, Rations::of(bytes, &plan, sink)?);
+            }
             sink.fill(plan, task, context, sink_bytes).await
         };
         let is_out_of_memory = |error: &DataFusionError| {
@@ -63,13 +71,19 @@ impl SqlProgram {
         })
     }
 
-    fn task(&self, inputs: Inputs, batch_rows: usize, memory_bytes: usize) -> Arc<TaskContext> {
-        let mut config =
-            BLANK.config().clone().with_batch_size(batch_rows).with_extension(Arc::new(inputs));
-        let reserved = &mut config.options_mut().execution.sort_spill_reservation_bytes;
-        *reserved = (memory_bytes / 8).min(*reserved);
+    fn task(
+        &self,
+        inputs: Arc<Inputs>,
+        batch_rows: usize,
+        pool: impl MemoryPool,
+    ) -> Arc<TaskContext> {
+        let mut config = BLANK.config().clone().with_batch_size(batch_rows).with_extension(inputs);
+        if let MemoryLimit::Finite(bytes) = pool.memory_limit() {
+            let reserved = &mut config.options_mut().execution.sort_spill_reservation_bytes;
+            *reserved = (bytes / 8).min(*reserved);
+        }
         let mut runtime = RuntimeEnv::clone(&self.runtime);
-        runtime.memory_pool = Arc::new(FairSpillPool::new(memory_bytes));
+        runtime.memory_pool = Arc::new(pool);
         Arc::new(
             TaskContext::from(&*BLANK).with_session_config(config).with_runtime(runtime.into()),
         )

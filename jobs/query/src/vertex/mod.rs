@@ -2,6 +2,7 @@
 
 mod execute;
 mod inputs;
+mod rations;
 mod sink;
 mod spilling;
 mod write;

@@ -6,8 +6,9 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
+use arrow::datatypes::TimeUnit;
 use datafusion::{
-    datasource::physical_plan::parquet::transform_schema_to_view,
+    datasource::physical_plan::parquet::{Int96Coercer, transform_schema_to_view},
     parquet::{
         arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions},
         file::metadata::{FooterTail, ParquetMetaDataReader},
@@ -82,9 +83,14 @@ impl Footer {
         let start = tail.len().checked_sub(length).ok_or_else(no_footer)?;
         let metadata =
             Arc::new(ParquetMetaDataReader::decode_metadata(&tail[start..tail.len() - 8])?);
-        // Strings as views, as DataFusion itself reads them.
         let plain = ArrowReaderMetadata::try_new(metadata.clone(), ArrowReaderOptions::new())?;
-        let schema = transform_schema_to_view(plain.schema()).with_metadata(HashMap::new());
+        // As nanoseconds, Spark's times after 2262 would wrap around.
+        let in_micros =
+            Int96Coercer::new(plain.parquet_schema(), plain.schema(), &TimeUnit::Microsecond);
+        // Strings as views, as DataFusion itself reads them.
+        let schema =
+            transform_schema_to_view(in_micros.coerce().as_ref().unwrap_or(plain.schema()))
+                .with_metadata(HashMap::new());
         Ok(ArrowReaderMetadata::try_new(
             metadata,
             ArrowReaderOptions::new().with_schema(schema.into()),
