@@ -38,10 +38,6 @@ impl FilePath {
         self.0.starts_with(SYSTEM_FOLDER)
     }
 
-    pub(crate) fn is_pin(&self) -> bool {
-        self.0.starts_with(PINS_FOLDER)
-    }
-
     /// Parses a path that a user wants to change.
     pub fn writable(text: &str) -> Result<Self, Error> {
         match text.parse::<Self>()? {

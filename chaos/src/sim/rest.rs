@@ -47,9 +47,10 @@ impl Swarm {
         } else if members.iter().any(|node| self.catalog(*node) != catalog) {
             return broken(Guarantee::G5, "the catalogs differ".into());
         } else if catalog.len() != files + undelivered {
+            let paths: Vec<_> = catalog.iter().map(|(path, _)| path).collect();
             return broken(
                 Guarantee::G7,
-                format!("{files} files have {} entries in the catalog", catalog.len()),
+                format!("{files} files have {} entries in the catalog: {paths:?}", paths.len()),
             );
         } else if heads != catalog.len() * members.len().min(HOMES)
             && members.len() == status.nodes.len()

@@ -108,6 +108,26 @@ fn a_wrong_clock_wins_no_write_and_expires_nothing_early_or_late() {
     }
 }
 
+#[test]
+fn what_a_fast_clock_dated_while_nobody_could_outvote_it_ends_once_somebody_can() {
+    simulate_with(&brisk(3), async |swarm| {
+        swarm.skew_clock(0, 365 * 24 * 3_600_000);
+        swarm.cut_power(2);
+        put_for(swarm, 0, "/expiring", 300 * SECOND).await?;
+        // Enough for a page of receipts, which the tombstone keeps.
+        for _ in 0..20 {
+            swarm.via(0).put("/removed", b"again").await?;
+        }
+        swarm.via(0).remove("/removed").await?;
+        swarm.start(2);
+        swarm.wait(290 * SECOND).await;
+        assert_eq!(swarm.list("/").await?.len(), 1);
+        swarm.wait(60 * SECOND).await;
+        assert_eq!(swarm.list("/").await?, []);
+        Ok(swarm.come_to_rest().await?)
+    });
+}
+
 /// S11.
 #[test]
 fn a_slow_read_follows_a_merge_and_fails_after_an_overwrite_unless_it_is_pinned() {

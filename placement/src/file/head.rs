@@ -1,6 +1,6 @@
 //! The value of a file's register.
 
-use std::{fmt, ops::Range};
+use std::{fmt, ops::Range, time::Duration};
 
 use dunlin_gossip::{Revision, codec, seam::Timestamp};
 use serde::{Deserialize, Serialize};
@@ -80,6 +80,8 @@ pub struct Head {
     /// Appends that could be deferred. These outlive the file: a node that delivers one late
     /// must not bring back what was removed.
     pub(super) parcels: Ledger,
+    /// Set by a round whose clocks disagreed.
+    pub(super) check_dates_at: Option<Timestamp>,
     pub(super) file: Option<File>,
 }
 
@@ -87,6 +89,7 @@ pub struct Head {
 pub(super) struct File {
     pub sealed: bool,
     pub modified: Timestamp,
+    pub ttl: Option<Duration>,
     pub expires: Option<Timestamp>,
     pub copies: Copies,
     /// The offset at which the manifest begins.
@@ -195,7 +198,9 @@ impl Head {
             None => self.parcels.last_recent_expiry(),
         };
         let leases = self.open.iter().map(|(_, until)| *until);
-        self.ledgers().filter_map(Ledger::next_page_expiry).chain(leases).chain(own).min()
+        let pages = self.ledgers().filter_map(Ledger::next_page_expiry);
+        let next = pages.chain(leases).chain(own).min()?;
+        Some(self.check_dates_at.map_or(next, |check| check.min(next)))
     }
 
     /// Every extent that it needs, with the bytes that each is needed for. Receipts are for none.

@@ -88,6 +88,14 @@ impl Ledger {
         }
     }
 
+    /// Brings forward whatever would expire after `limit`.
+    pub fn end_by(&mut self, limit: Timestamp) {
+        let recent = self.recent.iter_mut().map(|receipt| &mut receipt.expires);
+        for expires in self.runs.iter_mut().map(|run| &mut run.expires).chain(recent) {
+            *expires = limit.min(*expires);
+        }
+    }
+
     pub fn count(&self) -> u32 {
         self.runs.iter().map(|run| run.count).sum::<u32>() + self.recent.len() as u32
     }
@@ -132,7 +140,9 @@ impl Ledger {
             let count = receipts.len() as u32;
             run.count <= 2 * count && run.count + count <= MAX_RUN_RECEIPTS
         }) {
-            receipts.extend(pages.load::<Vec<Receipt>>(older.page).await?.iter());
+            // A run's date may have been brought forward since its page was written.
+            let dated = |one: &Receipt| Receipt { expires: one.expires.min(older.expires), ..*one };
+            receipts.extend(pages.load::<Vec<Receipt>>(older.page).await?.iter().map(dated));
         }
         receipts.sort_by_key(|receipt| (receipt.id, Reverse(receipt.revision)));
         receipts.dedup_by_key(|receipt| receipt.id);

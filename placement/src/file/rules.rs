@@ -172,9 +172,8 @@ impl Head {
         let now = setting.clocks.latest;
         let kept = self.file.as_ref().filter(|_| !matches!(change, Change::Put { .. }));
         let Attributes { copies, ttl } = change.payload().map(|p| p.attributes).unwrap_or_default();
-        let dated = if setting.owner.path.is_pin() { setting.clocks.earliest } else { now };
-        let expires = ttl.map(|ttl| dated.plus(ttl));
-        let new = File { copies, expires, merged_at: self.version, ..File::default() };
+        let expires = ttl.map(|ttl| now.plus(ttl));
+        let new = File { copies, ttl, expires, merged_at: self.version, ..File::default() };
         if let Err(refused) =
             self.check(change).and(self.check_link(&content, kept.unwrap_or(&new)))
         {
@@ -287,8 +286,26 @@ impl Head {
             let names = names.shrink(clocks.earliest, pages, owner);
             futures::try_join!(manifest.shrink(pages, owner), names).map(drop)
         };
-        futures::try_join!(calls, file, self.parcels.shrink(clocks.earliest, pages, owner))
-            .map(drop)
+        futures::try_join!(calls, file, self.parcels.shrink(clocks.earliest, pages, owner))?;
+        self.correct_dates(setting);
+        Ok(())
+    }
+
+    /// Of two clocks that disagree the later one dates, so that nothing ends early. If that one is
+    /// a year fast, the next round with better clocks takes the year back.
+    fn correct_dates(&mut self, Setting { clocks, settings, .. }: &Setting) {
+        let now = clocks.latest;
+        // Only then: a swarm whose clocks all jump back must not shorten its files' lives.
+        if self.check_dates_at.is_some() {
+            self.calls.end_by(now.plus(settings.retry_window()));
+            self.parcels.end_by(now.plus(settings.id_retention));
+            if let Some(file) = &mut self.file {
+                file.names.end_by(now.plus(settings.id_retention));
+                file.expires = file.expires.min(file.ttl.map(|ttl| now.plus(ttl)));
+            }
+        }
+        self.check_dates_at =
+            (!clocks.agree()).then(|| clocks.earliest.plus(settings.retry_window()));
     }
 }
 

@@ -60,7 +60,7 @@ impl Clocks {
         Self { earliest: at(times.len().saturating_sub(1) / 2), latest: at(times.len() / 2) }
     }
 
-    fn agree(self) -> bool {
+    pub(crate) fn agree(self) -> bool {
         self.earliest.until(self.latest) < CLOCK_TOLERANCE
     }
 }
