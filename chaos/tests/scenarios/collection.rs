@@ -111,7 +111,7 @@ fn a_wrong_clock_wins_no_write_and_expires_nothing_early_or_late() {
 #[test]
 fn what_a_fast_clock_dated_while_nobody_could_outvote_it_ends_once_somebody_can() {
     simulate_with(&brisk(3), async |swarm| {
-        swarm.skew_clock(0, 365 * 24 * 3_600_000);
+        swarm.skew_clock(0, YEAR_MS);
         swarm.cut_power(2);
         put_for(swarm, 0, "/expiring", 300 * SECOND).await?;
         // Enough for a page of receipts, which the tombstone keeps.

@@ -3,7 +3,10 @@
 //! In a shared pool a sort that has begun to merge takes all that is free, and keeps it while the
 //! join above it waits for a second sort, which then cannot even start.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    fmt,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use datafusion::{
     common::{
@@ -11,19 +14,20 @@ use datafusion::{
         tree_node::{TreeNode, TreeNodeRecursion},
     },
     error::Result,
-    execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation},
+    execution::memory_pool::{MemoryLimit, MemoryPool, MemoryReservation},
     physical_plan::{aggregates::AggregateExec, joins::HashJoinExec, sorts::sort::SortExec},
 };
-use parking_lot::Mutex;
 
 use super::Sink;
 use crate::plan::{Plan, partitions};
 
-/// A pool in which every consumer may have the same, whatever the others have.
+/// A pool in which every reservation may have the same, whatever the others have. It does not add
+/// up those of one operator: a full sorter splits its own, and then grows the parts a little.
 #[derive(Debug)]
 pub struct Rations {
     each_bytes: usize,
-    by_consumer: Mutex<BTreeMap<usize, usize>>,
+    all_bytes: usize,
+    reserved: AtomicUsize,
 }
 
 impl Rations {
@@ -40,7 +44,11 @@ impl Rations {
             }
             Ok(TreeNodeRecursion::Continue)
         })?;
-        Ok(Self { each_bytes: bytes / hungry.max(1), by_consumer: Mutex::default() })
+        Ok(Self {
+            each_bytes: bytes / hungry.max(1),
+            all_bytes: bytes,
+            reserved: AtomicUsize::new(0),
+        })
     }
 }
 
@@ -55,32 +63,29 @@ impl MemoryPool for Rations {
         "rations"
     }
 
-    fn unregister(&self, consumer: &MemoryConsumer) {
-        self.by_consumer.lock().remove(&consumer.id());
+    fn grow(&self, _: &MemoryReservation, bytes: usize) {
+        self.reserved.fetch_add(bytes, Relaxed);
     }
 
-    fn grow(&self, reservation: &MemoryReservation, bytes: usize) {
-        *self.by_consumer.lock().entry(reservation.consumer().id()).or_default() += bytes;
-    }
-
-    fn shrink(&self, reservation: &MemoryReservation, bytes: usize) {
-        if let Some(held) = self.by_consumer.lock().get_mut(&reservation.consumer().id()) {
-            *held = held.saturating_sub(bytes);
-        }
+    fn shrink(&self, _: &MemoryReservation, bytes: usize) {
+        self.reserved.fetch_sub(bytes, Relaxed);
     }
 
     fn try_grow(&self, reservation: &MemoryReservation, bytes: usize) -> Result<()> {
-        let (mut by_consumer, consumer) = (self.by_consumer.lock(), reservation.consumer());
-        let held = by_consumer.entry(consumer.id()).or_default();
-        if held.saturating_add(bytes) > self.each_bytes {
-            return resources_err!("{} does not fit in {self}", consumer.name());
+        // A batch is charged for every buffer that it points into, so one alone may seem huge. It is
+        // in memory already, and spilling cannot begin without it.
+        let is_first_batch = reservation.size() == 0 && reservation.consumer().can_spill();
+        let limit = if is_first_batch { self.all_bytes } else { self.each_bytes };
+        if reservation.size().saturating_add(bytes) > limit {
+            let (name, held) = (reservation.consumer().name(), reservation.size());
+            return resources_err!("{name} has {held} bytes and needs {bytes} more, of {self}");
         }
-        *held += bytes;
+        self.grow(reservation, bytes);
         Ok(())
     }
 
     fn reserved(&self) -> usize {
-        self.by_consumer.lock().values().sum()
+        self.reserved.load(Relaxed)
     }
 
     fn memory_limit(&self) -> MemoryLimit {
