@@ -151,7 +151,7 @@ fn two_leaders_are_lost_and_each_is_replaced_within_three_seconds_with_nothing_e
 #[test]
 fn a_job_reads_its_input_again_after_that_was_merged_and_replaced_and_all_nodes_restarted() {
     let mut setup = setup(3);
-    setup.programs = Shuffles::programs(0, 80_000..80_001);
+    setup.programs = Shuffles::programs(0, 40_000..40_001);
     simulate_with(&setup, async |swarm| {
         let shuffles = Shuffles { folder: "/job".into(), numbers: 200 };
         let input = shuffles.path("in");
@@ -163,15 +163,15 @@ fn a_job_reads_its_input_again_after_that_was_merged_and_replaced_and_all_nodes_
         let (mut graph, before) = (shuffles.graph(&swarm.store, true).await?, pieces().await?);
         (graph.is_detached, graph.results) = (true, Vec::new());
         Job::submit(&swarm.store, JOB, graph).await?.accepted().await?;
-        sleep(35 * SECOND).await;
+        sleep(19 * SECOND).await;
         assert!(pieces().await? < before, "it was not merged under the job");
         swarm.put(&input, b"other numbers\n").await?;
-        sleep(35 * SECOND).await;
+        sleep(19 * SECOND).await;
 
         (0..3).for_each(|node| swarm.cut_power(node));
         swarm.start_all();
         swarm.settle().await?;
-        sleep(400 * SECOND).await;
+        Job::watch(&swarm.store, JOB).wait(|_| {}).await?;
         check(swarm, &shuffles).await
     });
 }
