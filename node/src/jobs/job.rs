@@ -15,6 +15,7 @@ use crate::{Peer, Result};
 /// A job that has outputs, or is detached, goes on when this is dropped: see
 /// [`crate::Jobs::cancel`]. Any other ends then.
 pub struct Job {
+    #[cfg_attr(not(feature = "query"), expect(dead_code, reason = "it keeps the peer alive"))]
     pub(super) peer: Peer,
     pub(super) job: dunlin_dag::Job,
     /// Of a graph, the stages that are its results.
