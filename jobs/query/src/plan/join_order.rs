@@ -50,6 +50,12 @@ fn as_inner_join(plan: &LogicalPlan) -> Option<&Join> {
                 ..
             },
         ) => Some(join),
+        // Joins that were written as a filter get their keys late, when unused columns are gone.
+        LogicalPlan::Projection(picks)
+            if picks.expr.iter().all(|expr| expr.try_as_col().is_some()) =>
+        {
+            as_inner_join(&picks.input)
+        }
         _ => None,
     }
 }
