@@ -50,6 +50,37 @@ async fn tpch_gives_the_rows_and_the_order_of_a_single_datafusion() -> Result<()
     Ok(())
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_sieve_spares_the_shuffle_and_changes_no_kind_of_join() -> Result<()> {
+    let swarm = Peers::start(3, &[("extent_size", "4KiB")]).await?;
+    let peer = &swarm.nodes[0];
+    for path in ["a.parquet", "b.parquet"] {
+        numbers(peer, path, "nullif(n, 2000) k, n v", 6000).await?;
+    }
+    let (few, all) = ("(SELECT * FROM 'a.parquet' WHERE v % 1000 = 0)", "'b.parquet'");
+    let (matched, unmatched) = ("5,5,5", "1,0,0");
+    for (left, kind, right, expected, is_sieved) in [
+        (few, "", all, matched, true),
+        (all, "", few, matched, true),
+        (few, "LEFT", all, "6,5,5", true),
+        (all, "RIGHT", few, "6,5,5", true),
+        (few, "LEFT ANTI", all, unmatched, true),
+        (all, "LEFT SEMI", few, matched, true),
+        (all, "LEFT", few, "6000,5999,5", false),
+        (few, "FULL", all, "6001,5,5999", false),
+    ] {
+        let other = if kind.contains(' ') { "l" } else { "r" };
+        let query = format!(
+            "SELECT count(*), count(l.k), count({other}.k) FROM {left} l {kind} JOIN {right} r ON l.k = r.k"
+        );
+        assert_eq!(rows(peer, &query).await?, expected, "{query}");
+        let stages = report(peer, &query).await?.stages;
+        let most_rows = stages.iter().map(|stage| stage.rows).max();
+        assert_eq!(most_rows < Some(1000), is_sieved, "{query}\n{stages:?}");
+    }
+    Ok(())
+}
+
 /// Q3 to Q6.
 #[tokio::test(flavor = "multi_thread")]
 async fn joins_and_set_operations_are_right_when_their_sides_lie_on_several_nodes() -> Result<()> {

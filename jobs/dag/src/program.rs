@@ -111,6 +111,11 @@ impl Context {
         self.task.inputs.len()
     }
 
+    /// How much there is to receive on the edge with that number.
+    pub fn input_bytes(&self, input: usize) -> u64 {
+        self.task.inputs.get(input).into_iter().flatten().map(|source| source.bytes).sum()
+    }
+
     pub fn files(&self) -> &Files {
         self.store.files()
     }

@@ -24,13 +24,13 @@ use serde::{Deserialize, Serialize};
 use super::Plan;
 use crate::{
     extract::{parquet, scan::Scan},
-    vertex::Inputs,
+    vertex::{Inputs, Sieve},
 };
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Source {
     /// With its number among the scans of its stage, by which a vertex finds its share.
-    Stored(usize, Stored),
+    Stored(usize, Stored, Vec<Sieve>),
     /// With the number of the stage's edge.
     Channels(usize, Deal),
 }
@@ -93,6 +93,12 @@ impl Leaf {
         let leaf = Self::new(source, EquivalenceProperties::new(schema), shares.len());
         Arc::new(Self { shares, statistics: statistics.into(), ..leaf })
     }
+
+    /// Of a scan, about how many rows and bytes it reads.
+    pub fn size(&self) -> Option<(usize, usize)> {
+        let Statistics { num_rows, total_byte_size, .. } = &*self.statistics;
+        Some((*num_rows.get_value()?, *total_byte_size.get_value()?))
+    }
 }
 
 impl DisplayAs for Leaf {
@@ -108,8 +114,10 @@ impl DisplayAs for Leaf {
             Source::Stored(
                 _,
                 Stored::Text(Scan { path, .. }) | Stored::Parquet(parquet::Scan { path, .. }),
+                sieves,
             ) => {
-                write!(f, "Extract: {path} [{columns}]")
+                write!(f, "Extract: {path} [{columns}]")?;
+                sieves.iter().try_for_each(|sieve| write!(f, ", sieved by input {}", sieve.input))
             }
             Source::Channels(input, _) => write!(f, "Receive: input {input} [{columns}]"),
         }

@@ -152,6 +152,6 @@ impl TableProvider for FileTable {
             statistics.total_byte_size =
                 bytes.sum::<Option<usize>>().map_or(Precision::Absent, Precision::Inexact);
         }
-        Ok(Leaf::scan(Source::Stored(0, stored), schema, shares, statistics))
+        Ok(Leaf::scan(Source::Stored(0, stored, Vec::new()), schema, shares, statistics))
     }
 }

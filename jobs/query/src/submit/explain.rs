@@ -1,6 +1,9 @@
 //! `EXPLAIN`: a query's stages as lines of text, and with `ANALYZE` what each has cost.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use arrow::{
     array::{RecordBatch, StringArray},
@@ -8,7 +11,7 @@ use arrow::{
 };
 use bytesize::ByteSize;
 use datafusion::physical_plan::displayable;
-use dunlin_dag::{Edge, Input, Reach, Report, Stage, StageReport};
+use dunlin_dag::{Edge, Input, Reach, Report, Stage, StageId, StageReport};
 use dunlin_gossip::NodeId;
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +41,7 @@ fn listed(nodes: BTreeSet<NodeId>) -> String {
 }
 
 impl Outline {
-    fn of(number: usize, stage: &Stage, plan: &Plan, first: usize) -> Self {
+    fn of(number: usize, stage: &Stage, plan: Option<&Plan>, first: usize) -> Self {
         let input = |(number, Input { stage, edge, .. }): (usize, &Input)| {
             let how = match edge {
                 Edge::Pointwise => "pointwise",
@@ -61,7 +64,7 @@ impl Outline {
                 "{bound}{}{place}",
                 counted(stage.vertices.len(), "vertex", "vertices")
             ),
-            plan: displayable(&**plan).indent(false).to_string(),
+            plan: plan.iter().map(|plan| displayable(&***plan).indent(false).to_string()).collect(),
         }
     }
 }
@@ -82,10 +85,17 @@ fn account(StageReport { vertices, cost, .. }: &StageReport) -> String {
 
 impl Explanation {
     /// `stages` begin at position `first` of their graph.
-    pub fn new(stages: &[Stage], plans: &[Plan], first: usize, is_run: bool) -> Self {
-        let outline = |(number, (stage, plan))| Outline::of(number, stage, plan, first);
+    pub fn new(
+        stages: &[Stage],
+        plans: &BTreeMap<StageId, Plan>,
+        first: usize,
+        is_run: bool,
+    ) -> Self {
+        let outline = |(number, stage)| {
+            Outline::of(number, stage, plans.get(&StageId(first + number)), first)
+        };
         Self {
-            stages: stages.iter().zip(plans).enumerate().map(outline).collect(),
+            stages: stages.iter().enumerate().map(outline).collect(),
             first_in_job: is_run.then_some(first),
         }
     }

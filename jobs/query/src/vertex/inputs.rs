@@ -34,11 +34,19 @@ impl Inputs {
         let (context, share) =
             (self.context.clone(), |scan| self.shares.get(&scan).cloned().unwrap_or_default());
         Ok(match source.clone() {
-            Source::Stored(number, Stored::Text(scan)) => scan
-                .batches(schema, codec::decode(&share(number))?, context, self.findings.clone())
-                .boxed(),
-            Source::Stored(number, Stored::Parquet(scan)) => {
-                scan.batches(codec::decode(&share(number))?, batch_rows, context).boxed()
+            Source::Stored(number, stored, sieves) => {
+                let (share, reader) = (share(number), context.clone());
+                let batches = match stored {
+                    Stored::Text(scan) => scan
+                        .batches(schema, codec::decode(&share)?, reader, self.findings.clone())
+                        .boxed(),
+                    Stored::Parquet(scan) => {
+                        scan.batches(codec::decode(&share)?, batch_rows, reader).boxed()
+                    }
+                };
+                sieves
+                    .into_iter()
+                    .fold(batches, |rows, sieve| sieve.sift(rows, context.clone()).boxed())
             }
             Source::Channels(input, deal) => {
                 let pick = match deal {

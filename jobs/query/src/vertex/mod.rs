@@ -3,6 +3,7 @@
 mod execute;
 mod inputs;
 mod rations;
+mod sieve;
 mod sink;
 mod spilling;
 mod write;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     inputs::Inputs,
+    sieve::Sieve,
     sink::{RUNS, Sink},
 };
 use crate::{Error, Format, extract::scan::Findings, ipc};
@@ -29,6 +31,8 @@ use crate::{Error, Format, extract::scan::Findings, ipc};
 pub enum Code {
     /// Its vertices each get their shares of stored files as their argument.
     Plan { plan: Bytes, sink: Sink },
+    /// Makes a [`Sieve`] of those columns of its input, unless that has too many rows.
+    Sieve { keys: Vec<usize>, most_rows: usize },
     /// Writes its input as a part of a file.
     Write { schema: Bytes, format: Format },
     /// Ends a Parquet file, whose parts have sent their own footers.
@@ -64,6 +68,9 @@ impl SqlProgram {
         Ok(match codec::decode(context.code())? {
             Code::Plan { plan, sink } => {
                 self.execute(&plan, sink, &context, &findings).await.map(|()| None)?
+            }
+            Code::Sieve { keys, most_rows } => {
+                sieve::make(&context, &keys, most_rows).await.map(|()| None)?
             }
             Code::Write { schema, format } => {
                 Some(write::part(&context, ipc::decode_schema(&schema)?, format).await?)

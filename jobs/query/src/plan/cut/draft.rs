@@ -10,7 +10,7 @@ use datafusion::{
 use dunlin_dag::{Edge, Input, Stage, StageId, Vertex};
 use dunlin_gossip::{NodeId, codec};
 
-use super::Cutter;
+use super::{Awaited, Cutter};
 use crate::{
     SqlProgram,
     plan::{
@@ -18,7 +18,7 @@ use crate::{
         leaf::{Deal, Leaf, Source},
         partitions, wire,
     },
-    vertex::{Code, Sink},
+    vertex::{Code, Sieve, Sink},
 };
 
 pub struct Draft {
@@ -40,10 +40,19 @@ impl Draft {
         }
     }
 
-    pub fn scan(&mut self, leaf: &Leaf, first: usize) -> Plan {
+    pub fn scan(
+        &mut self,
+        leaf: &Leaf,
+        awaited: impl Iterator<Item = Awaited>,
+        first: usize,
+    ) -> Plan {
         let mut leaf = leaf.clone();
-        if let Source::Stored(number, _) = &mut leaf.source {
+        if let Source::Stored(number, _, sieves) = &mut leaf.source {
             *number = self.scans;
+            for Awaited { keys, stage, .. } in awaited {
+                sieves.push(Sieve { input: self.inputs.len(), keys });
+                self.inputs.push(Input::new(stage, Edge::Broadcast));
+            }
         }
         for (share, (near, work)) in
             std::mem::take(&mut leaf.shares).into_iter().zip(&mut self.vertices[first..])
@@ -98,7 +107,7 @@ impl Cutter<'_> {
         let mut verbs = Vec::new();
         describe(&root, &mut verbs);
         let vertex = |(near, work)| Vertex { near, argument: codec::encode(&work) };
-        self.plans.push(root.clone());
+        self.plans.insert(StageId(self.graph.stages.len()), root.clone());
         Ok(self.graph.add(Stage {
             name: if verbs.is_empty() { "gather".into() } else { verbs.join(", ") },
             program: SqlProgram::NAME.into(),

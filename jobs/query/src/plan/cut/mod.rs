@@ -5,10 +5,11 @@
 //! one vertex executes all its partitions, so every plan can be cut.
 
 mod draft;
+mod sieve;
 mod subquery;
 mod tree;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use datafusion::{
     common::{
@@ -32,7 +33,7 @@ use datafusion::{
 use dunlin_dag::{Edge, Graph, StageId};
 use dunlin_placement::Ring;
 
-use self::{draft::Draft, subquery::Scope};
+use self::{draft::Draft, sieve::Awaited, subquery::Scope};
 use super::{
     Plan,
     broadcast::can_broadcast,
@@ -72,8 +73,9 @@ pub struct Cutter<'a> {
     ring: &'a Ring,
     subqueries: Vec<Scope>,
     materialized: BTreeMap<u64, Shared>,
-    /// The plan of each stage that has been added.
-    pub plans: Vec<Plan>,
+    sieves: Vec<Awaited>,
+    /// Of the stages that have been added, those that run a plan.
+    pub plans: BTreeMap<StageId, Plan>,
 }
 
 impl<'a> Cutter<'a> {
@@ -83,7 +85,8 @@ impl<'a> Cutter<'a> {
             ring,
             subqueries: Vec::new(),
             materialized: BTreeMap::new(),
-            plans: Vec::new(),
+            sieves: Vec::new(),
+            plans: BTreeMap::new(),
         }
     }
 
@@ -100,7 +103,8 @@ impl<'a> Cutter<'a> {
         let is_alone = partitions(plan) == 1
             && plan.children().into_iter().all(|child| partitions(child) == 1);
         if let Some(scan) = plan.downcast_ref::<Leaf>() {
-            Ok(draft.scan(scan, first))
+            let sieves = self.sieves.extract_if(.., |sieve| Arc::ptr_eq(&sieve.scan, plan));
+            Ok(draft.scan(scan, sieves, first))
         } else if let Some(scope) = plan.downcast_ref::<ScalarSubqueryExec>() {
             self.subqueries.push(Scope::of(scope));
             self.lower(scope.input(), draft, first)
@@ -118,6 +122,8 @@ impl<'a> Cutter<'a> {
         {
             let stage = self.add_producer(shuffle.input(), Some(shuffle.partitioning()))?;
             Ok(draft.receive(plan, stage, Edge::Hash, first))
+        } else if let Some(sides) = self.sides_with_sieve(plan, draft, first)? {
+            with_sides(plan, sides)
         } else if is_alone || is_independent(plan) {
             map_children(plan, |child| self.lower(child, draft, first))
         } else if plan.is::<UnionExec>() {
@@ -137,9 +143,7 @@ impl<'a> Cutter<'a> {
                 Ok(draft.channels(child, stage, Edge::Broadcast, Deal::Apart, runs))
             })
         } else if let (true, [left, right]) = (can_broadcast(plan), &plan.children()[..]) {
-            let sides = [self.broadcast(left, draft)?, self.lower(right, draft, first)?];
-            let mut sides = sides.into_iter();
-            map_children(plan, |child| Ok(sides.next().unwrap_or_else(|| child.clone())))
+            with_sides(plan, [self.broadcast(left, draft)?.1, self.lower(right, draft, first)?])
         } else {
             let mut alone = Draft::new(1);
             let root = self.with_whole_inputs(plan, &mut alone)?;
@@ -150,11 +154,11 @@ impl<'a> Cutter<'a> {
     }
 
     /// Computed once: each vertex's own `LIMIT` or `random()` could give other rows.
-    fn broadcast(&mut self, plan: &Plan, draft: &mut Draft) -> Result<Plan> {
+    fn broadcast(&mut self, plan: &Plan, draft: &mut Draft) -> Result<(StageId, Plan)> {
         let gather =
             plan.downcast_ref::<CoalescePartitionsExec>().filter(|_| plan.fetch().is_none());
         let stage = self.add(gather.map_or(plan, CoalescePartitionsExec::input), Sink::Plain)?;
-        Ok(draft.receive(plan, stage, Edge::Broadcast, 0))
+        Ok((stage, draft.receive(plan, stage, Edge::Broadcast, 0)))
     }
 
     /// `plan` for one vertex that executes every partition of it. What lies beneath is computed by
@@ -192,6 +196,11 @@ fn is_independent(plan: &Plan) -> bool {
         .is_some_and(|join| join.mode == PartitionMode::Partitioned);
     (is_partitioned || INDEPENDENT.contains(&plan.name()))
         && plan.children().into_iter().all(|child| partitions(child) == partitions(plan))
+}
+
+fn with_sides(join: &Plan, sides: [Plan; 2]) -> Result<Plan> {
+    let mut sides = sides.into_iter();
+    map_children(join, |child| Ok(sides.next().unwrap_or_else(|| child.clone())))
 }
 
 fn map_children(plan: &Plan, mut each: impl FnMut(&Plan) -> Result<Plan>) -> Result<Plan> {
