@@ -1,6 +1,7 @@
 //! SWIM, by foca, which does no I/O of its own: this actor gives it a network and timers.
 
 use std::{
+    collections::BTreeMap,
     num::NonZeroU32,
     sync::{
         Arc,
@@ -91,11 +92,9 @@ impl Membership {
     /// Greets members that SWIM does not count as alive: newcomers, and the far side of a
     /// partition that may have healed.
     fn greet(&self, swim: &mut Protocol) -> Result<(), foca::Error> {
-        let mut silent = self.rpc.peers.roster().to_vec();
-        silent.retain(|node| swim.liveness(node.id) == Liveness::Down);
-        for _ in 0..silent.len().min(GREETINGS_AT_ONCE) {
+        for _ in 0..swim.silent.len().min(GREETINGS_AT_ONCE) {
             swim.greeted += 1;
-            let contact = silent[swim.greeted % silent.len()].clone();
+            let contact = swim.silent[swim.greeted % swim.silent.len()].clone();
             swim.foca.announce(Identity { contact, life: 0 }, &mut swim.effects)?;
         }
         Ok(())
@@ -110,28 +109,50 @@ impl Membership {
         }
         // Suspicion raises no notification, so the member list is read instead.
         while swim.effects.to_notify().is_some() {}
-        let roster = self.rpc.peers.roster();
-        let opinions = roster.iter().map(|node| (node.id, swim.liveness(node.id)));
-        self.rpc.peers.set_liveness(opinions.collect());
         self.life.store(swim.foca.identity().life, Ordering::Relaxed);
+        let roster = self.rpc.peers.roster();
+        let alive = || swim.foca.iter_members().map(|it| (it.id().contact.id, it.state()));
+        let sum = alive().fold(0_u64, |sum, (id, state)| {
+            sum.wrapping_add(id.0.rotate_left((state == State::Alive).into()))
+        });
+        let (last_roster, last_sum) = std::mem::replace(&mut swim.told, (roster.clone(), sum));
+        if Arc::ptr_eq(&last_roster, &roster) && last_sum == sum {
+            return;
+        }
+        let alive: BTreeMap<_, _> = alive().collect();
+        let opinion = |node: &Contact| match alive.get(&node.id) {
+            Some(State::Alive) => (node.id, Liveness::Up),
+            Some(State::Suspect) => (node.id, Liveness::Suspect),
+            Some(State::Down) | None => (node.id, Liveness::Down),
+        };
+        self.rpc.peers.set_liveness(roster.iter().map(opinion).collect());
+        swim.silent = roster.iter().filter(|node| !alive.contains_key(&node.id)).cloned().collect();
+        if last_roster.len() != roster.len() {
+            swim.foca.set_config(config(roster.len())).ok();
+        }
+    }
+}
+
+/// A rumour is repeated, and a suspect waited for, by the logarithm of the swarm's size.
+fn config(others: usize) -> foca::Config {
+    const SMALL_SWARM: NonZeroU32 = NonZeroU32::new(10).unwrap();
+    let size = NonZeroU32::MIN.saturating_add(others as u32).max(SMALL_SWARM);
+    // `greet` announces, from the roster and much sooner.
+    foca::Config {
+        periodic_announce: None,
+        periodic_announce_to_down_members: None,
+        ..foca::Config::new_lan(size)
     }
 }
 
 pub struct Protocol {
     foca: Foca<Identity, Bincode, StdRng, foca::NoCustomBroadcast>,
     effects: AccumulatingRuntime<Identity>,
+    /// The roster, and a checksum of the member list, that the last opinions came from.
+    told: (Arc<[Contact]>, u64),
+    /// Those of the roster that SWIM does not count as alive.
+    silent: Vec<Contact>,
     greeted: usize,
-}
-
-impl Protocol {
-    fn liveness(&self, node: NodeId) -> Liveness {
-        let member = self.foca.iter_members().find(|member| member.id().contact.id == node);
-        match member.map(Member::state) {
-            Some(State::Alive) => Liveness::Up,
-            Some(State::Suspect) => Liveness::Suspect,
-            Some(State::Down) | None => Liveness::Down,
-        }
-    }
 }
 
 impl Actor for Membership {
@@ -144,17 +165,15 @@ impl Actor for Membership {
         myself: ActorRef<Event>,
         (): (),
     ) -> Result<Protocol, ActorProcessingErr> {
-        const TYPICAL_SWARM: NonZeroU32 = NonZeroU32::new(10).unwrap();
-        let mut config = foca::Config::new_lan(TYPICAL_SWARM);
-        // `greet` does this, from the roster and much sooner.
-        config.periodic_announce = None;
-        config.periodic_announce_to_down_members = None;
         let life = self.life.fetch_add(1, Ordering::Relaxed) + 1;
         let identity = Identity { contact: self.me.clone(), life };
         let random = StdRng::seed_from_u64(self.rpc.env.random());
         myself.send_message(Event::Greet)?;
-        let foca = Foca::new(identity, config, random, Bincode);
-        Ok(Protocol { foca, effects: AccumulatingRuntime::new(), greeted: 0 })
+        let foca = Foca::new(identity, config(0), random, Bincode);
+        // From a random place, or a new swarm would all greet the same node.
+        let (told, silent, greeted) =
+            (Default::default(), Vec::new(), self.rpc.env.random::<u16>().into());
+        Ok(Protocol { foca, effects: AccumulatingRuntime::new(), told, silent, greeted })
     }
 
     async fn handle(

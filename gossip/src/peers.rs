@@ -78,6 +78,23 @@ impl Peers {
         nodes
     }
 
+    /// Waits for a `call` to `node`. If it outlasts `patience`, the next will go elsewhere first.
+    pub async fn doubting_after<T>(
+        &self,
+        patience: Duration,
+        node: NodeId,
+        call: impl Future<Output = T>,
+    ) -> T {
+        let (sent, mut call) = (Instant::now(), std::pin::pin!(call));
+        match tokio::time::timeout(patience, &mut call).await {
+            Ok(reply) => reply,
+            Err(_) => {
+                self.missed(node, sent);
+                call.await
+            }
+        }
+    }
+
     pub(crate) fn answered(&self, node: NodeId) {
         let mut state = self.0.lock();
         state.missed.remove(&node);

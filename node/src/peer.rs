@@ -64,6 +64,13 @@ impl Peer {
         Self { store, running: Arc::new(running) }
     }
 
+    /// For `dunlin-chaos`, whose nodes and clients run on a simulated network.
+    #[doc(hidden)]
+    pub fn simulated(store: Store) -> Self {
+        let running = Running::new(store.rpc().clone(), Secret::generate(&store.rpc().env));
+        Self::new(store, running)
+    }
+
     /// The swarm's files.
     pub fn files(&self) -> Files {
         Files { peer: self.clone(), consistency: Consistency::Strict }

@@ -27,6 +27,7 @@ mod extent;
 mod file;
 mod log;
 mod path;
+pub mod rare;
 mod register;
 mod ring;
 mod settings;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Error, Member, Result, Ring,
     log::{Log, Position, Record, Space},
+    rare,
     ring::View,
 };
 
@@ -62,7 +63,10 @@ impl Storage {
                     *ring = Ring { epoch: ring.epoch.next(), awaits_fsck: true, ..ring.clone() };
                     Identity { boots: kept.boots + 1, born_at, ..kept }
                 }
-                _ => new(Some(Some(kept.id))),
+                _ => {
+                    rare::IDENTITY_ENDED.note();
+                    new(Some(Some(kept.id)))
+                }
             },
             Some(kept) if replaces == Some(kept.id) => new(Some(replaces)),
             Some(kept) => Identity { boots: kept.boots + 1, ..kept },

@@ -1,47 +1,101 @@
-//! Judging a history.
+//! Judging a history. Each checker is a function of that alone.
 
+mod availability;
+mod jobs;
 mod model;
+mod order;
+mod progress;
+#[cfg(test)]
+mod tests;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-    sync::Arc,
-};
+use std::fmt;
 
-use porcupine_rs::{Operation, check_operations};
 use serde::Serialize;
 
-use self::model::{FileModel, Step};
-use crate::history::{Answer, Event, Request};
+pub(crate) use self::progress::Limits;
+use crate::history::{Answer, Call, Disks, History, Request, Rest};
+
+/// One broken guarantee tends to break many calls. The first few say what there is to say.
+const SHOWN_PER_GUARANTEE: usize = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[non_exhaustive]
 pub enum Guarantee {
-    /// An acknowledged write is fsynced on enough nodes.
     G1,
-    /// Operations on one path are linearizable, listings included.
     G2,
-    /// An append lands whole and once, and bytes never move.
     G3,
-    /// A read returns the right bytes or an error.
     G4,
-    /// Once the faults stop, every extent and head has its copies again.
     G5,
-    /// A stale read is an earlier state of its file, and a deferred append joins it.
     G6,
-    /// The space of what was deleted comes back, and nothing else is removed.
     G7,
-    /// An accepted job ends with an answer that a single process could give, published whole and once.
     G8,
-    /// Once the faults stop, the swarm works again.
     #[serde(rename = "progress")]
     Progress,
+}
+
+impl Guarantee {
+    pub const ALL: [Self; 9] = {
+        use Guarantee::*;
+        [G1, G2, G3, G4, G5, G6, G7, G8, Progress]
+    };
+
+    pub fn promise(self) -> &'static str {
+        match self {
+            Self::G1 => "An acknowledged write is on enough disks",
+            Self::G2 => "Operations on a path are linearizable, listings too",
+            Self::G3 => "An append lands whole and once, and bytes never move",
+            Self::G4 => "A read returns the right bytes or an error",
+            Self::G5 => "The swarm works with a few nodes down, and mends itself",
+            Self::G6 => "A stale read is an earlier state, and a deferred append lands",
+            Self::G7 => "What is deleted stays deleted and is freed, and nothing else",
+            Self::G8 => "An accepted job ends rightly, and publishes once",
+            Self::Progress => "No node crashes, and all work again when the faults end",
+        }
+    }
+
+    /// How much of `history` bears on it, and of what. With none, it has not been tested.
+    pub fn evidence(self, history: &History) -> (usize, &'static str) {
+        let count =
+            |is_it: &dyn Fn(&Call) -> bool| history.calls.iter().filter(|c| is_it(c)).count();
+        let limits = Limits::of(history);
+        match self {
+            Self::G1 => (count(&|call| call.disks.is_some()), "writes looked for on the disks"),
+            Self::G2 => (count(&|call| call.answer != Answer::Refused), "calls"),
+            Self::G3 => (count(&|call| matches!(call.request, Request::Append(..))), "appends"),
+            Self::G4 => (count(&|call| matches!(call.answer, Answer::Found(_))), "reads"),
+            Self::G5 => {
+                let jobs = history.jobs.iter().filter(|job| limits.held(job.began, job.ended));
+                let calls = count(&|call| limits.held(call.began, call.ended));
+                (calls + jobs.count(), "operations within its limits")
+            }
+            Self::G6 => (
+                count(&|call| matches!(call.answer, Answer::Stale(_) | Answer::Deferred { .. })),
+                "stale reads and deferred appends",
+            ),
+            Self::G7 => (
+                count(&|call| call.request == Request::Remove && call.is_acknowledged()),
+                "removals",
+            ),
+            Self::G8 => (history.jobs.len(), "jobs"),
+            Self::Progress => (history.rest.as_ref().map_or(0, |_| history.faults.len()), "faults"),
+        }
+    }
+}
+
+impl fmt::Display for Guarantee {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Progress => f.pad("progress"),
+            numbered => f.pad(&format!("{numbered:?}")),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Violation {
     pub guarantee: Guarantee,
+    /// What is wrong, and then a line for each operation that shows it.
     pub detail: String,
 }
 
@@ -49,153 +103,61 @@ impl Violation {
     pub(crate) fn new(guarantee: Guarantee, detail: impl Into<String>) -> Self {
         Self { guarantee, detail: detail.into() }
     }
+
+    fn shown_by(mut self, lines: impl IntoIterator<Item = impl fmt::Display>) -> Self {
+        self.detail.extend(lines.into_iter().map(|line| format!("\n  {line}")));
+        self
+    }
 }
 
 impl fmt::Display for Violation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {}", self.guarantee, self.detail)
+        write!(f, "{}: {}", self.guarantee, self.detail)
     }
 }
 
 impl std::error::Error for Violation {}
 
-/// Checks that each path's history could be that of one file in one process.
-pub fn check(events: &[Event]) -> Result<(), Violation> {
-    let mut by_path = BTreeMap::<_, Vec<Event>>::new();
-    events.iter().for_each(|event| by_path.entry(&event.path).or_default().push(event.clone()));
-    let Some((path, events)) = by_path.into_iter().find(|(_, events)| !is_linearizable(events))
-    else {
-        return Ok(());
-    };
+/// The first few violations of each guarantee, gravest first.
+pub fn check(history: &History) -> Vec<Violation> {
+    let mishaps = history.mishaps.iter().map(|mishap| Violation::new(Guarantee::Progress, mishap));
+    let mut found: Vec<_> = (history.calls.iter().filter_map(check_call))
+        .chain(order::check(history).take(SHOWN_PER_GUARANTEE))
+        .chain(progress::check(history))
+        .chain(availability::check(history))
+        .chain(history.jobs.iter().filter_map(jobs::check))
+        .chain(history.rest.iter().flat_map(check_rest))
+        .chain(mishaps)
+        .collect();
+    found.sort_by_key(|violation| violation.guarantee);
+    let kinds = found.chunk_by(|a, b| a.guarantee == b.guarantee);
+    kinds.flat_map(|kind| kind.iter().take(SHOWN_PER_GUARANTEE)).cloned().collect()
+}
 
-    // If only the bytes are wrong, the order of operations is not to blame.
-    let mut without_bytes = events.clone();
-    for event in &mut without_bytes {
-        if let Answer::Found { content, .. } = &mut event.answer {
-            *content = None;
+/// What one call shows by itself.
+pub(crate) fn check_call(call: &Call) -> Option<Violation> {
+    let violation = match (&call.disks, &call.answer, &call.request) {
+        (Some(Disks { holders, promised }), ..) if holders.len() < *promised => {
+            let held = format!("a write is on {} of {promised} disks", holders.len());
+            Violation::new(Guarantee::G1, held)
         }
-    }
-    let writes = || events.iter().filter(|event| event.request != Request::Look);
-    let guarantee = if is_linearizable(&without_bytes) {
-        Guarantee::G4
-    } else if writes().all(|event| matches!(event.request, Request::Append(..))) {
-        Guarantee::G3
-    } else {
-        Guarantee::G2
+        (_, Answer::Garbled, Request::List) => Violation::new(Guarantee::G2, "a listing is wrong"),
+        (_, Answer::Garbled, _) => Violation::new(Guarantee::G4, "a read gave wrong bytes"),
+        _ => return None,
     };
-    let lines = events.iter().map(|event| {
-        format!(
-            "\n  {:>5}..{:<5} {:?} → {:?}",
-            event.began, event.ended, event.request, event.answer
-        )
-    });
-    Err(Violation::new(
-        guarantee,
-        format!("no order explains {path}:{}", lines.collect::<String>()),
-    ))
+    Some(violation.shown_by([call]))
 }
 
-fn is_linearizable(events: &[Event]) -> bool {
-    let end = events.iter().map(|event| event.ended).max().unwrap_or(0) + 1;
-    // Without this, the search would try every order of the unanswered writes at every step.
-    // A repeated seal or named append reports another write's version, so those prove nothing.
-    let taken = events.iter().filter_map(|event| match (&event.request, event.answer) {
-        (Request::Seal | Request::Append(_, Some(_)), _) => None,
-        (_, Answer::Written { version, .. }) => Some(version),
-        _ => None,
-    });
-    let taken = Arc::new(taken.collect::<BTreeSet<_>>());
-    let operation = |call_time, return_time, op| Operation::<FileModel> {
-        client_id: None,
-        call_time,
-        return_time,
-        op,
-        metadata: None,
-    };
-    let operations =
-        events.iter().map(|Event { request, answer, began, ended, .. }| match answer {
-            Answer::Unknown | Answer::LandedAt(_) => operation(
-                *began,
-                end + 2,
-                Step::Unanswered(request.clone(), *answer, taken.clone()),
-            ),
-            _ => operation(*began, *ended, Step::Call(request.clone(), *answer)),
-        });
-    check_operations(&operations.chain([operation(end, end + 1, Step::End)]).collect::<Vec<_>>())
-}
-
-#[cfg(test)]
-mod tests {
-    use dunlin_placement::{Condition, Generation, Version};
-
-    use super::*;
-    use crate::history::Content;
-
-    /// Runs the checker on calls that were made one after another.
-    fn verdict(calls: &[(Request, Answer)]) -> Option<Guarantee> {
-        let event = |(number, (request, answer)): (usize, &(Request, Answer))| {
-            let began = 2 * number as i64;
-            Event {
-                path: "/a".parse().unwrap(),
-                request: request.clone(),
-                answer: *answer,
-                began,
-                ended: began + 1,
-            }
-        };
-        check(&calls.iter().enumerate().map(event).collect::<Vec<_>>())
-            .err()
-            .map(|violation| violation.guarantee)
-    }
-
-    fn append(bytes: &str, answer: Answer) -> (Request, Answer) {
-        (Request::Append(Content::of(bytes.as_bytes()), None), answer)
-    }
-
-    fn written(version: u64, offset: u64) -> Answer {
-        Answer::Written { generation: Generation(1), version: Version(version), offset, length: 1 }
-    }
-
-    fn read(version: u64, bytes: &str) -> (Request, Answer) {
-        let (version, size, content) =
-            (Version(version), bytes.len() as u64, Some(Content::of(bytes.as_bytes())));
-        (
-            Request::Look,
-            Answer::Found { generation: Generation(1), version, size, sealed: false, content },
-        )
-    }
-
-    #[test]
-    fn an_unknown_append_may_land_late_or_never_but_not_twice() {
-        let (known, unknown) = (append("a", written(1, 0)), append("b", Answer::Unknown));
-        assert_eq!(verdict(&[known.clone(), unknown.clone(), read(1, "a")]), None);
-        assert_eq!(verdict(&[known.clone(), unknown.clone(), read(1, "a"), read(2, "ab")]), None);
-        assert_eq!(verdict(&[known, unknown, read(3, "abb")]), Some(Guarantee::G3));
-    }
-
-    #[test]
-    fn two_winners_of_a_race_and_a_lost_put_are_rejected() {
-        let put = (Request::Put(Content::of(b"a"), Condition::IfAbsent), written(1, 0));
-        assert_eq!(verdict(&[put.clone(), put.clone()]), Some(Guarantee::G2));
-        assert_eq!(verdict(&[put, (Request::Look, Answer::NotFound)]), Some(Guarantee::G2));
-    }
-
-    #[test]
-    fn versions_may_leap_only_while_there_is_no_file() {
-        assert_eq!(
-            verdict(&[append("a", Answer::Unknown), read(7, "a"), append("b", written(8, 1))]),
-            None
-        );
-        assert_eq!(
-            verdict(&[append("a", written(7, 0)), append("b", written(9, 1))]),
-            Some(Guarantee::G3)
-        );
-    }
-
-    #[test]
-    fn wrong_bytes_under_a_right_head_are_rejected() {
-        let appends = [append("a", written(1, 0)), append("b", written(2, 1))];
-        assert_eq!(verdict(&[&appends[..], &[read(2, "ab")]].concat()), None);
-        assert_eq!(verdict(&[&appends[..], &[read(2, "ba")]].concat()), Some(Guarantee::G4));
-    }
+pub(crate) fn check_rest(rest: &Rest) -> impl Iterator<Item = Violation> {
+    let amiss = [
+        (Guarantee::G5, rest.unrepaired, "copies are still missing or bad"),
+        (Guarantee::G6, rest.deferred, "deferred appends still wait"),
+        (Guarantee::G7, rest.lost, "extents of live files are gone"),
+        (Guarantee::G7, rest.garbage, "copies are kept that nothing needs"),
+        (Guarantee::G8, rest.channels, "channel files are left"),
+    ];
+    amiss.into_iter().filter(|(_, count, _)| *count > 0).map(|(guarantee, count, what)| {
+        Violation::new(guarantee, format!("long after the faults, {count} {what}"))
+            .shown_by([&rest.detail])
+    })
 }

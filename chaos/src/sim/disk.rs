@@ -14,7 +14,7 @@ use bytes::Bytes;
 use dunlin_gossip::seam::{Disk, DiskFile};
 use parking_lot::Mutex;
 
-use super::Dice;
+use crate::dice::Dice;
 
 /// How often things go wrong while the power is on. A restart clears it.
 #[derive(Debug, Clone, Copy, Default)]

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use dunlin_gossip::seam::{Index, IndexChange, KeyRange, MemoryIndex};
 use parking_lot::Mutex;
 
-use super::Dice;
+use crate::dice::Dice;
 
 /// An index that remembers its batches, so that a crash can lose some as sled may.
 #[derive(Default)]

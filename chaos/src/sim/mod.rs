@@ -1,6 +1,5 @@
 //! The seams' simulated side, and a swarm built on them.
 
-mod dice;
 mod disk;
 mod index;
 mod network;
@@ -10,10 +9,9 @@ mod swarm;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-pub(crate) use self::{dice::Dice, network::Weather};
 pub use self::{
     disk::DiskFaults,
-    network::Moment,
+    network::{Moment, Traffic, Weather},
     peer::Peer,
     swarm::{Setup, Swarm},
 };
@@ -52,7 +50,7 @@ pub fn simulate_with(setup: &Setup, scenario: impl AsyncFn(&Swarm) -> anyhow::Re
 
 /// Runs `world` on one thread, with a paused clock and seeded scheduling. A panic in any task
 /// ends the run, and so does an hour of simulated time.
-pub(crate) fn in_simulated_time<T>(seed: u64, world: impl Future<Output = T>) -> T {
+pub fn in_simulated_time<T>(seed: u64, world: impl Future<Output = T>) -> T {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     builder.enable_time().start_paused(true);
     #[cfg(tokio_unstable)]

@@ -20,7 +20,11 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
-use super::Dice;
+use crate::dice::Dice;
+
+const TRACED_BULK_BYTES: usize = 64;
+/// BLAKE3 is several times as fast on a long input as on many short ones.
+const TRACED_AT_ONCE: usize = 64 << 10;
 
 /// The chances that befall each message.
 #[derive(Debug, Clone, Copy, Default)]
@@ -30,6 +34,15 @@ pub struct Weather {
     /// Of a delay of up to several seconds.
     pub stalls: f64,
     pub jitter_ms: usize,
+}
+
+/// Requests and replies that have arrived.
+#[derive(Debug, Clone, Copy, Default)]
+#[non_exhaustive]
+pub struct Traffic {
+    pub messages: u64,
+    /// Without the transport's own framing.
+    pub bytes: u64,
 }
 
 /// When a trap springs.
@@ -55,10 +68,20 @@ struct Trap {
 struct State {
     weather: Weather,
     listeners: BTreeMap<Address, Router>,
-    /// Pairs of sender and receiver.
-    cuts: BTreeSet<(Address, Address)>,
+    /// For each sender, those that do not hear it.
+    cuts: BTreeMap<Address, BTreeSet<Address>>,
     traps: Vec<Trap>,
     trace: blake3::Hasher,
+    untraced: Vec<u8>,
+    traffic: Traffic,
+}
+
+impl State {
+    fn trace(&mut self) -> &blake3::Hasher {
+        self.trace.update(&self.untraced);
+        self.untraced.clear();
+        &self.trace
+    }
 }
 
 #[derive(Clone)]
@@ -88,7 +111,7 @@ impl SimNetwork {
     }
 
     pub fn cut(&self, from: &Address, to: &Address) {
-        self.state.lock().cuts.insert((from.clone(), to.clone()));
+        self.state.lock().cuts.entry(from.clone()).or_default().insert(to.clone());
     }
 
     pub fn heal(&self) {
@@ -103,7 +126,11 @@ impl SimNetwork {
 
     /// A hash of every message so far, with its time and its ends.
     pub fn trace(&self) -> blake3::Hash {
-        self.state.lock().trace.finalize()
+        self.state.lock().trace().finalize()
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.state.lock().traffic
     }
 
     fn spring(&self, request: &Packet, moment: Moment, at: &Address) -> bool {
@@ -129,7 +156,7 @@ impl SimNetwork {
         sleep(stall + self.dice.millis(1..2 + weather.jitter_ms)).await;
 
         let mut state = self.state.lock();
-        if state.cuts.contains(&(from.clone(), to.clone())) {
+        if state.cuts.get(from).is_some_and(|cut_off| cut_off.contains(to)) {
             return Err(None);
         } else if self.dice.chance(weather.loss) {
             return Err(self
@@ -138,11 +165,16 @@ impl SimNetwork {
                 .then(|| CallError::Unanswered("the connection broke".into())));
         }
         let time = self.began.elapsed().as_millis().to_le_bytes();
-        for part in
-            [&time, from.as_str().as_bytes(), to.as_str().as_bytes(), &packet.frame, &packet.bulk]
-        {
-            state.trace.update(part);
+        // Bulk begins with a hash of the rest, or follows from the frames.
+        let bulk = &packet.bulk[..packet.bulk.len().min(TRACED_BULK_BYTES)];
+        for part in [&time, from.as_str().as_bytes(), to.as_str().as_bytes(), &packet.frame, bulk] {
+            state.untraced.extend_from_slice(part);
         }
+        if state.untraced.len() >= TRACED_AT_ONCE {
+            state.trace();
+        }
+        state.traffic.messages += 1;
+        state.traffic.bytes += (packet.frame.len() + packet.bulk.len()) as u64;
         Ok(())
     }
 

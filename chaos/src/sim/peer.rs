@@ -12,10 +12,16 @@ use super::network::Endpoint;
 #[derive(Clone)]
 pub struct Peer {
     pub store: Store,
+    /// The same peer as the `dunlin` crate shows it, for a program's own code.
+    pub library: dunlin::Peer,
     pub(crate) endpoint: Arc<Endpoint>,
 }
 
 impl Peer {
+    pub(super) fn new(store: Store, endpoint: Arc<Endpoint>) -> Self {
+        Self { library: dunlin::Peer::simulated(store.clone()), store, endpoint }
+    }
+
     pub fn files(&self) -> &Files {
         self.store.files()
     }

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use dunlin_placement::Depth;
+use futures::StreamExt;
 
 use super::Swarm;
-use crate::{Guarantee, Violation};
+use crate::{Violation, check::check_rest, history::Rest};
 
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 const LOOKS: usize = 100;
@@ -15,72 +16,67 @@ const HOMES: usize = 5;
 impl Swarm {
     /// Waits until the nodes that are up have full copies, equal catalogs and no garbage.
     pub async fn come_to_rest(&self) -> Result<(), Violation> {
-        let mut unrest = Ok(());
+        check_rest(&self.rest().await).next().map_or(Ok(()), Err)
+    }
+
+    pub(crate) async fn rest(&self) -> Rest {
+        let mut rest = Rest::default();
         for _ in 0..LOOKS {
             self.wait(LOOK_EVERY).await;
-            unrest = self
-                .unrest()
-                .await
-                .unwrap_or_else(|error| Err(Violation::new(Guarantee::G5, format!("{error:#}"))));
-            if unrest.is_ok() {
+            let failed =
+                |error| Rest { unrepaired: 1, detail: format!("{error:#}"), ..Rest::default() };
+            rest = self.look().await.unwrap_or_else(failed);
+            if rest.is_reached() {
                 break;
             }
         }
-        unrest
+        rest
     }
 
-    async fn unrest(&self) -> anyhow::Result<Result<(), Violation>> {
+    /// Stops at the first thing that is amiss, since the later ones cost more to find.
+    async fn look(&self) -> anyhow::Result<Rest> {
         self.settle().await?;
-        let (members, broken) =
-            (self.members(), |guarantee, detail| Ok(Err(Violation::new(guarantee, detail))));
-        let store = self.via(members[0]).store;
+        let (members, amiss) = (self.members(), |detail| Rest { detail, ..Rest::default() });
+        let (store, catalog) = (self.via(members[0]).store, self.catalog(members[0]));
         let status = store.status().await?;
-        let work = || status.nodes.iter().map(|node| node.work);
-        let catalog = self.catalog(members[0]);
-        let files = store.files().list("/", true);
-        let files = futures::StreamExt::count(files).await;
-        let heads: usize = members.iter().map(|node| self.heads(*node)).sum();
-        let undelivered = work().map(|work| work.undelivered).max().unwrap_or(0) as usize;
+        let work: Vec<_> = status.nodes.iter().map(|node| node.work).collect();
 
-        if work().any(|work| work.backlog.deferred > 0) {
-            return broken(Guarantee::G6, "deferred appends still wait".into());
-        } else if members.iter().any(|node| self.catalog(*node) != catalog) {
-            return broken(Guarantee::G5, "the catalogs differ".into());
-        } else if catalog.len() != files + undelivered {
+        let deferred = work.iter().map(|work| work.backlog.deferred).sum();
+        let unlike = members.iter().filter(|node| self.catalog(**node) != catalog).count() as u64;
+        if deferred + unlike > 0 {
+            let detail = format!("{unlike} catalogs differ from the first: {work:?}");
+            return Ok(Rest { deferred, unrepaired: unlike, ..amiss(detail) });
+        }
+        let undelivered = work.iter().map(|work| work.undelivered).max().unwrap_or(0) as usize;
+        let files = store.files().list("/", true).count().await + undelivered;
+        let heads: usize = members.iter().map(|node| self.heads(*node)).sum();
+        let are_all_up = members.len() == status.nodes.len();
+        let surplus = heads.abs_diff(files * members.len().min(HOMES)) * usize::from(are_all_up);
+        if let garbage @ 1.. = (catalog.len().abs_diff(files) + surplus) as u64 {
             let paths: Vec<_> = catalog.iter().map(|(path, _)| path).collect();
-            return broken(
-                Guarantee::G7,
-                format!("{files} files have {} entries in the catalog: {paths:?}", paths.len()),
-            );
-        } else if heads != catalog.len() * members.len().min(HOMES)
-            && members.len() == status.nodes.len()
-        {
-            return broken(
-                Guarantee::G7,
-                format!("{files} files have {heads} copies of heads on {} nodes", members.len()),
-            );
+            let detail = format!("{files} files have {heads} heads, and the catalog has {paths:?}");
+            return Ok(Rest { garbage, ..amiss(detail) });
         }
         // The scrub must find rot by itself, so copies are verified only when all else is well.
         for depth in [Depth::Listed, Depth::Verified] {
-            let (audit, held) = (
-                store.audit(depth, None).await?,
-                work().map(|w| w.extents + w.damaged).sum::<u64>(),
-            );
-            if audit.lost > 0 {
-                return broken(Guarantee::G7, format!("live data is gone: {:?}", audit.problems));
-            } else if !audit.problems.is_empty() {
-                return broken(Guarantee::G5, format!("copies are missing: {:?}", audit.problems));
-            } else if held != audit.copies || work().any(|work| work.backlog.misplaced > 0) {
-                return broken(
-                    Guarantee::G7,
-                    format!(
-                        "{held} copies are held, and {} needed: {:?}",
-                        audit.copies,
-                        work().collect::<Vec<_>>()
-                    ),
-                );
+            let audit = store.audit(depth, None).await?;
+            let held: u64 = work.iter().map(|work| work.extents + work.damaged).sum();
+            let misplaced: u64 = work.iter().map(|work| work.backlog.misplaced).sum();
+            if !audit.problems.is_empty() {
+                let unrepaired = audit.under_replicated + audit.corrupt;
+                return Ok(Rest {
+                    lost: audit.lost,
+                    unrepaired,
+                    ..amiss(format!("{:?}", audit.problems))
+                });
+            } else if let garbage @ 1.. = held.abs_diff(audit.copies) + misplaced {
+                let detail =
+                    format!("{held} copies are held, and {} needed: {work:?}", audit.copies);
+                return Ok(Rest { garbage, ..amiss(detail) });
             }
         }
-        Ok(Ok(()))
+        let names = members.iter().flat_map(|node| self.file_names(*node));
+        let channels = names.filter(|name| name.starts_with("channels")).count() as u64;
+        Ok(Rest { channels, ..Rest::default() })
     }
 }

@@ -13,11 +13,12 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Dice, DiskFaults, Moment, Peer,
+    DiskFaults, Moment, Peer, Traffic, Weather,
     disk::SimDisk,
     index::SimIndex,
     network::{Endpoint, SimNetwork},
 };
+use crate::dice::Dice;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// When simulated time begins: some day in 2027.
@@ -67,7 +68,7 @@ struct Process {
     endpoint: Arc<Endpoint>,
     supervisor: Arc<Mutex<Option<Supervisor>>>,
     /// Set when the node has started, or failed to.
-    started: Arc<Mutex<Option<dunlin_placement::Result<Store>>>>,
+    started: Arc<Mutex<Option<dunlin_placement::Result<Peer>>>>,
 }
 
 impl Drop for Process {
@@ -113,7 +114,7 @@ fn address(name: &str, number: usize) -> Address {
 }
 
 impl Swarm {
-    pub(crate) async fn found(seed: u64, setup: Setup) -> anyhow::Result<Self> {
+    pub async fn found(seed: u64, setup: Setup) -> anyhow::Result<Self> {
         let dice = Dice::new(seed);
         let swarm = Self {
             network: SimNetwork::new(dice.clone()),
@@ -157,7 +158,7 @@ impl Swarm {
         let process = self.process(address("client", self.clients.borrow().len()), self.clock());
         let (rpc, endpoint) = (process.rpc.clone(), process.endpoint.clone());
         self.clients.borrow_mut().push(process);
-        Ok(Peer { store: Store::client(rpc, &self.seeds(), TIMEOUT).await?, endpoint })
+        Ok(Peer::new(Store::client(rpc, &self.seeds(), TIMEOUT).await?, endpoint))
     }
 
     /// Starts a node on a new machine, and returns its number while it is still joining.
@@ -213,20 +214,20 @@ impl Swarm {
 
         let (rpc, supervised, started) =
             (process.rpc.clone(), process.supervisor.clone(), process.started.clone());
-        let replaces = machine.replaces;
+        let (replaces, endpoint) = (machine.replaces, process.endpoint.clone());
         let boot = async move {
             let supervisor = Supervisor::start(rpc.env.clone()).await?;
             *supervised.lock() = Some(supervisor.clone());
             let storage = Storage::open(&rpc, &supervisor, disk, indexes, replaces).await?;
             let store = Store::node(rpc, &supervisor, storage, config).await?;
             dunlin_dag::serve(&store, &supervisor, resources).await?;
-            Ok(store)
+            Ok(Peer::new(store, endpoint))
         };
         process.rpc.env.spawn(async move {
             let outcome = boot.await;
             *started.lock() = Some(outcome.clone());
-            if let Ok(store) = outcome {
-                let ending = store.ended().await;
+            if let Ok(peer) = outcome {
+                let ending = peer.store.ended().await;
                 *started.lock() = Some(Err(ending));
             }
         });
@@ -346,10 +347,7 @@ impl Swarm {
 
     /// The node as a peer, if it is up and a member.
     pub fn peer(&self, node: usize) -> Option<Peer> {
-        let machines = self.machines.borrow();
-        let process = machines[node].process.as_ref()?;
-        let store = process.started.lock().clone()?.ok()?;
-        Some(Peer { store, endpoint: process.endpoint.clone() })
+        self.machines.borrow()[node].process.as_ref()?.started.lock().clone()?.ok()
     }
 
     /// # Panics
@@ -383,6 +381,13 @@ impl Swarm {
     /// Damages the node's copy of `bytes`, and returns whether it had one.
     pub fn rot(&self, node: usize, bytes: &[u8]) -> bool {
         self.disk(node).rot(bytes)
+    }
+
+    /// A node that holds the first bytes of the file.
+    pub async fn holder_of(&self, path: &str) -> anyhow::Result<usize> {
+        let pieces = self.files().locate(&self.snapshot(path).await?).await?;
+        let holder = pieces.first().and_then(|piece| piece.holders.first());
+        Ok(self.node_with(*holder.with_context(|| format!("no node holds any of {path}"))?))
     }
 
     pub fn file_names(&self, node: usize) -> Vec<String> {
@@ -432,6 +437,15 @@ impl Swarm {
 
     pub fn heal(&self) {
         self.network.heal();
+    }
+
+    pub fn set_weather(&self, weather: Weather) {
+        self.network.set_weather(weather);
+    }
+
+    /// All that the network has carried so far.
+    pub fn traffic(&self) -> Traffic {
+        self.network.traffic()
     }
 
     /// Waits for the next call of `method` over the network to reach `moment`, and returns the

@@ -11,7 +11,7 @@ use datafusion::arrow::array::{
 };
 
 use super::Tables;
-use crate::sim::Dice;
+use crate::dice::Dice;
 
 /// Each with its rows, the rows of its row groups, and how many of its keys in ten are NULL.
 const TABLES: [(&str, usize, usize, usize); 6] = [

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod availability;
+mod bugs;
 mod collection;
 mod durability;
 mod gossip;
@@ -11,6 +12,7 @@ mod joins;
 mod listing;
 mod removal;
 mod repair;
+mod run;
 mod seeds;
 #[cfg(feature = "query")]
 mod sql;

@@ -1,43 +1,53 @@
-use dunlin_chaos::{Guarantee, Options, run_seed, sweep};
+use std::{ops::ControlFlow, time::Duration};
 
-#[test]
-fn the_guarantees_hold_on_a_fixed_share_of_seeds() {
-    let runs = sweep(0..12, Options::default());
-    for run in &runs {
-        if let Some(violation) = &run.violation {
-            panic!("{violation}\nreplay: dunlin-chaos sim --seed {}", run.seed);
-        }
+use dunlin_chaos::{Guarantee, Options, Run, run_seed, shrink, sweep};
+
+/// Each has failed at some time. Every change of the code deals a seed's luck anew, so a bug that
+/// one has found has a scenario as well.
+const ONCE_FAILED: [u64; 5] = [58, 239, 767, 878, 879];
+
+fn assert_passes(run: &Run) {
+    if let Some(violation) = &run.violation {
+        panic!("{violation}\nreplay: {}", run.history.heading.command);
     }
-    assert!(runs.iter().map(|run| run.writes).sum::<usize>() > 12 * 50, "too little was written");
+    assert!(run.history.operations() >= 200 && run.history.faults.len() >= 5, "seed {}", run.seed);
 }
 
 #[test]
-fn a_seed_gives_the_same_trace_twice_and_another_seed_does_not() {
-    let trace = |seed| run_seed(seed, Options::default()).trace;
-    let first = trace(7);
-    assert_eq!(trace(7), first);
-    assert_ne!(trace(8), first);
+fn the_guarantees_hold_on_a_fixed_share_of_seeds_and_each_is_put_to_the_test() {
+    let mut runs = Vec::new();
+    sweep(0..16, &Options::default(), |run| {
+        runs.push(run);
+        ControlFlow::Continue(())
+    });
+    runs.iter().for_each(assert_passes);
+    assert!(runs.iter().map(|run| run.seed).eq(0..16));
+    for guarantee in Guarantee::ALL {
+        let evidence: usize = runs.iter().map(|run| guarantee.evidence(&run.history).0).sum();
+        assert!(evidence >= 10, "{guarantee} has hardly been tested");
+    }
 }
 
 #[test]
-fn without_fsync_the_simulator_fails() {
+fn the_seeds_that_once_failed_pass() {
+    ONCE_FAILED.iter().for_each(|seed| assert_passes(&run_seed(*seed, &Options::default())));
+}
+
+#[test]
+fn a_seed_gives_the_same_history_twice_and_another_seed_does_not() {
+    let [first, again, other] = [7, 7, 8].map(|seed| run_seed(seed, &Options::default()));
+    assert!(first.trace == again.trace && first.history == again.history);
+    assert_ne!(other.trace, first.trace);
+}
+
+#[test]
+fn without_fsync_a_seed_fails_and_shrinks_to_a_few_calls_and_no_faults() {
     let mut options = Options::default();
-    options.disks_ignore_syncs = true;
-    for run in sweep(0..2, options) {
-        assert_eq!(run.violation.map(|violation| violation.guarantee), Some(Guarantee::G1));
-    }
-}
-
-#[test]
-fn jobs_end_rightly_on_a_fixed_share_of_seeds() {
-    let mut options = Options::default();
-    options.runs_jobs = true;
-    let runs = sweep(0..6, options);
-    for run in &runs {
-        if let Some(violation) = &run.violation {
-            panic!("{violation}\nreplay: dunlin-chaos sim --jobs --seed {}", run.seed);
-        }
-    }
-    assert!(runs.iter().map(|run| run.writes).sum::<usize>() > 6 * 2, "too little was published");
-    assert_eq!(run_seed(3, options).trace, runs[3].trace);
+    (options.disks_ignore_syncs, options.nodes) = (true, Some(3));
+    let run = run_seed(0, &options);
+    assert!(run.steps.len() >= 5);
+    let (short, options) = shrink(run, options, Duration::MAX);
+    assert!(short.steps.is_empty() && short.history.calls.len() < 20, "{:?}", short.steps);
+    assert_eq!(short.violation.map(|violation| violation.guarantee), Some(Guarantee::G1));
+    assert_eq!(run_seed(0, &options).trace, short.trace);
 }

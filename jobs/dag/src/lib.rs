@@ -24,6 +24,7 @@ mod graph;
 mod journal;
 mod manager;
 mod program;
+pub mod rare;
 mod report;
 mod schedule;
 mod task;

@@ -15,7 +15,7 @@ const GRACE_WHEN_DOUBTED: Duration = Duration::from_millis(30);
 
 /// How long a node may take over `bytes` before the next in rank stands in.
 fn patience(bytes: usize) -> Duration {
-    Duration::from_millis(500 + 250 * (bytes >> 20) as u64)
+    Duration::from_millis(250 + 250 * (bytes >> 20) as u64)
 }
 
 impl Extents {
@@ -159,7 +159,7 @@ impl<'a> Placing<'a> {
         let (rpc, node, stored) = (self.rpc.clone(), node.contact.clone(), self.stored.clone());
         let keep = self.keep;
         let task = self.rpc.env.spawn(async move {
-            let reply = rpc.transfer(&node, &keep, stored, 10 * patience(keep.stored_bytes)).await;
+            let reply = rpc.transfer(&node, &keep, stored, 20 * patience(keep.stored_bytes)).await;
             reply.map_err(|error| error.to_string())?.0.map_err(|error| error.to_string())
         });
         task.map(|ended| {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{ExtentId, Extents, Holding, Holds, ShelfError, format, service::Read};
-use crate::{Epoch, Error, Result, Ring, ring::contacts};
+use crate::{Epoch, Error, Result, Ring, rare, ring::contacts};
 
 const LOCATE_TIMEOUT: Duration = Duration::from_secs(2);
 const LOCATED_AT_ONCE: usize = 1024;
@@ -59,7 +59,7 @@ impl Extents {
         range: Range<u32>,
         deadline: Instant,
     ) -> Result<(Bytes, Source)> {
-        let patience = Duration::from_millis(300 + 250 * (range.len() >> 20) as u64);
+        let patience = Duration::from_millis(250 + 250 * (range.len() >> 20) as u64);
         let mut attempt = 0;
         loop {
             let mut nodes = self.rpc.peers.live_first(search_order(&self.view.ring(), id));
@@ -98,7 +98,8 @@ impl Extents {
         read: Read,
         patience: Duration,
     ) -> Result<(Bytes, Source), Miss> {
-        let excerpt = match self.rpc.transfer(&node, &read, Bytes::new(), 16 * patience).await {
+        let reply = self.rpc.transfer(&node, &read, Bytes::new(), 20 * patience);
+        let excerpt = match self.rpc.peers.doubting_after(patience, node.id, reply).await {
             Ok((Ok(()), excerpt)) => excerpt,
             Ok((Err(error), _)) => return Err(Miss::Answered(node, error)),
             Err(error) => return Err(Miss::Silent(node, error.to_string())),
@@ -110,6 +111,7 @@ impl Extents {
             Ok(data) => Ok((data, Source::Network)),
             Err(damage) => {
                 tracing::warn!(%node, extent = %read.id, %damage, "reading another copy");
+                rare::READ_ANOTHER_COPY.note();
                 // Its holder mends whatever it finds to be damaged.
                 self.rpc.notify(
                     node.clone(),

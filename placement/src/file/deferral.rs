@@ -17,7 +17,7 @@ use super::{
     ledger::ReceiptId,
     operation::{Deferral, Parcel, Refused},
 };
-use crate::{Error, FilePath, MAX_PATH_BYTES, Result, path::UNDELIVERED_FOLDER};
+use crate::{Error, FilePath, MAX_PATH_BYTES, Result, path::UNDELIVERED_FOLDER, rare};
 
 /// It waits in one record of the node log.
 pub const MAX_DEFERRED_BYTES: usize = 16 << 20;
@@ -137,6 +137,7 @@ impl Files {
             }
             Err(refused) => refused,
         };
+        rare::DEFERRED_SET_ASIDE.note();
         let mut aside = format!("{UNDELIVERED_FOLDER}{}{path}", hex::encode(stash.key()));
         aside.truncate(aside.floor_char_boundary(MAX_PATH_BYTES));
         tracing::warn!(%path, cause = %Error::from(refused), aside, "a deferred append cannot join its file");

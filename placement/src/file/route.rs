@@ -15,8 +15,9 @@ use tokio::time::{Instant, timeout_at};
 use super::Files;
 use crate::{Epoch, Error, Result, Ring, ring::HOMES};
 
-/// How long a node may take before the next is asked as well.
-const PATIENCE: Duration = Duration::from_millis(750);
+/// How long a node may take before the next is asked as well. It is longer than that node itself
+/// waits for a silent one, and the two together are what a frozen node costs a write.
+const PATIENCE: Duration = Duration::from_millis(400);
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// An answer, with the ring if the caller's is out of date. That is how clients follow the swarm.
@@ -119,16 +120,8 @@ impl Files {
         sends: &Sends,
     ) -> Result<T, ()> {
         sends.in_doubt.fetch_add(1, Ordering::Relaxed);
-        let sent = Instant::now();
-        let mut reply = std::pin::pin!(self.rpc.call(&node, call, CALL_TIMEOUT));
-        let reply = match tokio::time::timeout(PATIENCE, &mut reply).await {
-            Ok(reply) => reply,
-            Err(_) => {
-                // The next request should not wait for this node again.
-                self.rpc.peers.missed(node.id, sent);
-                reply.await
-            }
-        };
+        let reply = self.rpc.call(&node, call, CALL_TIMEOUT);
+        let reply = self.rpc.peers.doubting_after(PATIENCE, node.id, reply).await;
         let had_no_effect = match reply {
             Ok(Routed { answer, newer_ring }) => {
                 if let Some(ring) = newer_ring {

@@ -11,7 +11,7 @@ use super::{
     operation::{Change, Merge, Name, Operation, Outcome, Parcel, Refused, Stored, Upkeep},
     pages::Pages,
 };
-use crate::{Result, Settings, extent::Owner, register::Clocks};
+use crate::{Result, Settings, extent::Owner, rare, register::Clocks};
 
 /// The most append ids that one file remembers.
 pub const MAX_NAMES: u32 = 250_000;
@@ -64,8 +64,10 @@ impl Head {
         if let Change::Upkeep(upkeep) = change {
             return Ok(self.keep_up(upkeep, content, setting).await?.map(|()| Written::default()));
         } else if let Some(receipt) = self.calls.find(*id, *seen, setting.pages).await? {
+            rare::RETRY_MET_RECEIPT.note();
             return Ok(receipt.outcome);
         } else if self.calls.has_forgotten_since(*seen) {
+            rare::RETRY_TOO_OLD.note();
             return Ok(Err(Refused::TooOld));
         }
         let write = content.write;
@@ -99,6 +101,7 @@ impl Head {
         setting: &Setting<'_>,
     ) -> Result<Outcome> {
         if let Some(receipt) = self.parcels.find(id, Revision::default(), setting.pages).await? {
+            rare::DEFERRED_TWICE.note();
             return Ok(receipt.outcome);
         }
         let (kept, now) =
@@ -155,6 +158,7 @@ impl Head {
         if content.manifest.length() == 0 {
             Ok(())
         } else if content.stamp < self.fence && !self.is_open(content.write) {
+            rare::WRITE_FENCED.note();
             Err(Refused::Fenced)
         } else if content.kept_at < file.copies {
             Err(Refused::FewerCopies)
@@ -260,6 +264,7 @@ impl Head {
             // A trim, or a rival's merge, has come between. The next look will find what is left.
             let Some(from) = offset.checked_sub(file.start) else { return Ok(Ok(())) };
             if !file.manifest.has_seam_at(from, pages).await? {
+                rare::MERGE_OVERTAKEN.note();
                 return Ok(Ok(()));
             }
             let (mut manifest, replaced) = file.manifest.cut(from, pages).await?;
@@ -297,6 +302,7 @@ impl Head {
         let now = clocks.latest;
         // Only then: a swarm whose clocks all jump back must not shorten its files' lives.
         if self.check_dates_at.is_some() {
+            rare::DATES_CORRECTED.note();
             self.calls.end_by(now.plus(settings.retry_window()));
             self.parcels.end_by(now.plus(settings.id_retention));
             if let Some(file) = &mut self.file {

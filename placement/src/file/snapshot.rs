@@ -17,7 +17,7 @@ use futures::{
 use tokio::time::Instant;
 
 use super::{Files, Piece, Summary, manifest::Manifest};
-use crate::{Error, FilePath, Result, Source, extent::Depth};
+use crate::{Error, FilePath, Result, Source, extent::Depth, rare};
 
 /// A whole number of blocks, so that none is fetched twice.
 const CHUNK_BYTES: u32 = 2 << 20;
@@ -98,6 +98,7 @@ impl Reading {
                 Ok(Some(Part::Bytes(bytes, _))) => self.left.start += bytes.len() as u64,
                 Ok(None) => {}
                 _ if self.looked_again_at != Some(self.left.start) && self.look_again().await? => {
+                    rare::READ_FOLLOWED_MERGE.note();
                     continue;
                 }
                 Ok(Some(Part::Gap(range, _))) => {

@@ -77,6 +77,7 @@ impl Log {
                 }
             }
             (_, false) => {
+                crate::rare::SEGMENT_SALVAGED.note();
                 for (key, row) in self.rows_in(oldest).await? {
                     let record = self.shared.salvage(&row).await?.unwrap_or_else(|| {
                         lost.extend(row.has_body.then(|| key.clone()));

@@ -22,6 +22,7 @@ use super::{
 use crate::{
     Copies, Error, Result, Ring,
     log::Log,
+    rare,
     ring::{Quorum, View, is_well_spread},
     upkeep::Board,
 };
@@ -29,7 +30,7 @@ use crate::{
 /// How long rival proposers are fought before the caller is told.
 const CONTENTION_PATIENCE: Duration = Duration::from_secs(5);
 /// How long a chosen value waits for its third copy or its second zone.
-const SPREAD_PATIENCE: Duration = Duration::from_millis(500);
+const SPREAD_PATIENCE: Duration = Duration::from_millis(250);
 /// How long a read waits for more homes to agree before it takes the full round.
 pub(super) const AGREEMENT_PATIENCE: Duration = Duration::from_millis(20);
 
@@ -211,6 +212,7 @@ impl Registers {
             return Ok(Reading { value, ring: ring.clone(), clocks });
         }
         // Nobody may be shown a value that could still be lost, so choose it first.
+        rare::READ_CHOSE_AGAIN.note();
         self.choose_again(ring, key).await
     }
 

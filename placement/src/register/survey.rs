@@ -16,7 +16,7 @@ use super::{
     proposer::{AGREEMENT_PATIENCE, agreed},
 };
 use crate::{
-    Error, FilePath, Result, Ring,
+    Error, FilePath, Result, Ring, rare,
     ring::{HOMES, RegisterArc},
 };
 
@@ -128,6 +128,9 @@ impl Registers {
                 known.remove(&register.name).filter(|known| known.revision >= register.highest);
             known.map(|known| chosen.push(known)).is_none()
         });
+        if !undecided.is_empty() {
+            rare::LISTING_SETTLED.note();
+        }
         let settled = self.settle(undecided).await?;
         catalog.merge(settled.clone()).await.ok();
         chosen.extend(settled);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::{task::JoinHandle, time::Instant};
 
 use super::{Application, Epoch, Member, Ring, Standing, View, contacts};
-use crate::{Error, Result, register::Registers, status, upkeep::Board};
+use crate::{Error, Result, rare, register::Registers, status, upkeep::Board};
 
 const TICK: Duration = Duration::from_secs(1);
 /// Lets nodes that were started together join in one change.
@@ -138,6 +138,7 @@ impl Steward {
                 return;
             }
             // It was evicted, and is welcome back with its extents.
+            rare::EVICTED_RETURNED.note();
             async move { steward.join(None).await }.boxed()
         } else if let Some(proposal) = self.proposal(&ring, age, &mut agenda.waiting) {
             async move { steward.advance(ring, Some(proposal)).await }.boxed()
@@ -177,6 +178,7 @@ impl Steward {
         });
         if let Some(evicted) = evicted {
             tracing::warn!(node = %evicted.contact, "evicting a node that has been down too long");
+            rare::NODE_EVICTED.note();
             return Some(ring.demoting(evicted.id(), Standing::Gone, false));
         }
         // Whoever saw a path absent before this epoch has had time to finish, or to say so.
@@ -208,6 +210,7 @@ impl Steward {
                         && ring.abandoning().next != ring.next =>
                 {
                     tracing::warn!(%error, "abandoning a change of the ring");
+                    rare::CHANGE_ABANDONED.note();
                     ring.abandoning()
                 }
                 Err(_) => {

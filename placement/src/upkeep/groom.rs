@@ -16,6 +16,7 @@ use crate::{
     FilePath, Result, Ring,
     file::{head::Synopsis, operation::Upkeep},
     log::{PAGE_ROWS, Space},
+    rare,
     register::{Gist, Key},
     ring::{RegisterArc, contacts},
 };
@@ -248,7 +249,10 @@ async fn bring_in_step(node: &Node, path: FilePath) -> Result<()> {
         // The catalog is all that is left of a lost head, until fsck has named it.
         _ if reading.ring.awaits_fsck || announced.is_none() => {}
         // A node that slept through its tombstone has spread an old entry. Bury it again.
-        _ => tidy(node, &path).await?,
+        _ => {
+            rare::ENTRY_BURIED_AGAIN.note();
+            tidy(node, &path).await?
+        }
     }
     Ok(())
 }

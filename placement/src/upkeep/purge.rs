@@ -11,6 +11,7 @@ use crate::{
     FilePath, Result, Ring,
     file::head::Head,
     log::PAGE_ROWS,
+    rare,
     register::{Accepted, Ballot, Key, Laggard},
     ring::Floor,
 };
@@ -54,6 +55,7 @@ pub async fn purge(node: &Node, ring: &Ring, paths: Vec<FilePath>) -> Result<()>
                 Laggard::None => spent.push((name.clone(), *ballot)),
                 Laggard::FormerHome => try_later(),
                 Laggard::Home => {
+                    rare::TOMBSTONE_NEEDED.note();
                     try_later();
                     node.files.registers.spread(&Key::Head(FilePath::of_name(name)?)).await?;
                 }

@@ -21,6 +21,7 @@ use super::{
 use crate::{
     ExtentId, Member, Result,
     extent::{Depth, Group, Holding, Pull, SMALL_EXTENT_BYTES, ShelfError},
+    rare,
 };
 
 const GROUPS_COMPARED_AT_ONCE: usize = 2048;
@@ -292,7 +293,8 @@ async fn drop_surplus(node: &Node, outlook: &Outlook, ids: Vec<ExtentId>) {
     }
     vouched.retain(|id, holders| outlook.suffice(id.group(), holders));
     let (_held, current) = node.files.view.hold().await;
-    if current.epoch == ring.epoch {
+    if current.epoch == ring.epoch && !vouched.is_empty() {
+        rare::SURPLUS_DROPPED.note();
         join_all(vouched.into_keys().map(|id| node.shelf.discard(id)).collect::<Vec<_>>()).await;
     }
 }

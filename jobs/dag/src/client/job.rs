@@ -26,6 +26,7 @@ use crate::{
         GROUP,
         protocol::{Ask, Bulletin, Milestone, Request, Submit},
     },
+    rare,
     schedule::Results,
     task::Digest,
 };
@@ -168,6 +169,9 @@ impl Shared {
     async fn hand_over(&self) -> Result<()> {
         let (submission, sent) = self.submission.as_ref().ok_or(Error::NotFound)?;
         let (term, mut causes) = (sent.fetch_add(1, Ordering::Relaxed) + 1, String::new());
+        if term > 1 {
+            rare::SUBMITTED_AGAIN.note();
+        }
         let (submit, mut may_have_run) = (Submit(self.seeker.job, term), term > 1);
         for node in
             self.seeker.ranking().into_iter().take(GROUP).filter(|_| term <= MAX_SUBMISSIONS)

@@ -10,6 +10,7 @@ use super::{Managers, member::Mandate, protocol::Ping, scribe};
 use crate::{
     JobId,
     journal::{Commit, Entry, Journal, Submission},
+    rare,
     schedule::Schedule,
     task::{Attempt, Term},
 };
@@ -97,6 +98,7 @@ impl Follower {
             let term = Term { number: self.highest_term + 1, leader: self.managers.me.id };
             self.journal.append(&[Entry::Term(term.number, self.managers.me.clone())]).await?;
             tracing::info!(job = %self.job, term = term.number, "taking a job over");
+            rare::TAKEN_OVER.note();
             return Ok(Step::Lead(term));
         }
         loop {

@@ -16,6 +16,7 @@ use super::{leader::News, member::Post};
 use crate::{
     Failure, Graph, JobId, Output, Report,
     journal::{Commit, Entry, Journal, Submission, Terms},
+    rare,
     task::{Completion, Digest},
 };
 
@@ -61,6 +62,7 @@ impl Scribe {
         // `None` once the inputs are no longer needed.
         let mut protect_at = commit.is_none().then(Instant::now);
         if let Some(commit) = commit {
+            rare::COMMIT_INHERITED.note();
             self.publish(commit).await?;
         } else if graph.is_detached || self.journal.version.is_some() {
             protect_at = Some(self.protect().await);

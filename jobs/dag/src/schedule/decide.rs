@@ -13,6 +13,7 @@ use super::{
 use crate::{
     Edge, StageId,
     graph::VertexId,
+    rare,
     task::{Attempt, Digest, Task, Ticket},
 };
 
@@ -107,6 +108,7 @@ impl Schedule {
             for (number, vertex) in state.vertices.iter_mut().enumerate().take(layout.width()) {
                 let is_lost = is_wanted[position][number] && !vertex.is_readable(*basis);
                 if is_lost && vertex.prefer_held(*basis) {
+                    rare::RERUN_DIFFERED.note();
                     state.has_changed = true;
                 } else if is_lost || vertex.chosen(*basis).is_none() {
                     due[position].push(number);
@@ -179,6 +181,9 @@ impl Schedule {
         let node = siting.choose(&vertex.near, &mut inputs.iter().flatten(), &avoided);
         let node = node.filter(|node| Some(node.id) != busy)?.clone();
 
+        if busy.is_some() {
+            rare::STRAGGLER_DUPLICATED.note();
+        }
         let ticket = Ticket {
             vertex: id,
             attempt: self.next_attempt,

@@ -26,6 +26,7 @@ use self::{
 use crate::{
     Cost, Failure, Graph, StageId, StageReport,
     graph::VertexId,
+    rare,
     task::{Attempt, Completion, Digest, Setback, Source, Ticket},
 };
 
@@ -150,6 +151,7 @@ impl Schedule {
         match setback {
             Setback::Stopped => Ok(()),
             Setback::InputLost(holder, cause) => {
+                rare::INPUT_LOST.note();
                 // Either of the two may be the one that is cut off.
                 self.shunned.insert(node);
                 self.lose_channels(holder);

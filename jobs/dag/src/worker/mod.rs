@@ -20,6 +20,7 @@ use self::{
 use crate::{
     Context, Cost, Failure, JobId, LEASE, Programs, Resources,
     channel::{ChannelSpace, Channels, Fetch},
+    rare,
     task::{Attempt, Completion, Ending, Setback, Task, Term, Ticket},
 };
 
@@ -115,6 +116,7 @@ impl Worker {
             endings: Vec::new(),
         });
         if term < stay.term {
+            rare::OLD_LEADER_REFUSED.note();
             return Err(Refusal::Superseded(stay.term));
         }
         (stay.term, stay.leader, stay.last_heard) = (term, order.leader, Instant::now());

@@ -1,8 +1,9 @@
-//! Benchmarks on real processes. Each checks its answers, and prints its figures as JSON.
+//! Benchmarks on real processes, and one on the simulator. Each checks its answers, and prints its figures as JSON.
 
 mod processes;
 #[cfg(feature = "query")]
 mod queries;
+mod scale;
 mod storage;
 
 use std::path::PathBuf;
@@ -21,6 +22,8 @@ pub enum Bench {
     Repair,
     /// Start time and memory of a node with many files
     Start,
+    /// Spread of news, failure detection and traffic, in simulated swarms of 10, 100 and 500 nodes
+    Scale,
     /// TPC-H on three nodes, against a single DataFusion on the same cores
     #[cfg(feature = "query")]
     Tpch,
@@ -32,13 +35,22 @@ pub enum Bench {
     SmallQueries,
 }
 
-/// `count` is of appends, of KiB on the lost node, of files, or of thousandths of TPC-H's scale 1.
+/// `count` is of appends, of KiB on the lost node, of files, of nodes, or of thousandths of TPC-H's scale 1.
 pub async fn run(bench: Bench, binary: PathBuf, count: Option<usize>) -> Result<Value> {
     let many = count.unwrap_or(1 << 20);
     match bench {
         Bench::Compaction => storage::compaction(binary, many).await,
         Bench::Repair => storage::repair(binary, many).await,
         Bench::Start => storage::start(binary, many).await,
+        Bench::Scale => {
+            let sizes = count.map_or(scale::SIZES.into(), |nodes| vec![nodes]);
+            let (sender, figures) = tokio::sync::oneshot::channel();
+            // The simulator brings its own runtime, and Ctrl-C must not wait for it.
+            std::thread::spawn(move || {
+                sender.send(sizes.into_iter().map(scale::measure).collect())
+            });
+            figures.await?
+        }
         #[cfg(feature = "query")]
         Bench::Tpch => queries::tpch(binary, count.unwrap_or(1000) as f64 / 1e3).await,
         #[cfg(feature = "query")]

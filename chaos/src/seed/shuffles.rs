@@ -17,7 +17,7 @@ use dunlin_gossip::codec;
 use dunlin_placement::{Cut, FilePath, Store};
 use futures::TryStreamExt;
 
-use crate::sim::Dice;
+use crate::dice::Dice;
 
 const WIDTH: usize = 4;
 
@@ -132,16 +132,17 @@ impl Shuffles {
         Ok(graph)
     }
 
+    /// In order, whichever way the job has dealt them.
+    pub(super) fn rows(answer: &[u8]) -> Vec<String> {
+        let mut rows: Vec<_> = String::from_utf8_lossy(answer).lines().map(String::from).collect();
+        rows.sort();
+        rows
+    }
+
     /// Each of `answers` is an output, or the result with a line end after each message.
     pub fn check(&self, answers: &[Vec<u8>]) -> Result<()> {
-        let sorted = |answer: &Vec<u8>| {
-            let mut rows: Vec<_> =
-                String::from_utf8_lossy(answer).lines().map(String::from).collect();
-            rows.sort();
-            rows
-        };
         let (rows, mut salts) =
-            (sorted(answers.first().context("there is no answer")?), BTreeMap::new());
+            (Self::rows(answers.first().context("there is no answer")?), BTreeMap::new());
         ensure!(
             rows.len() == self.numbers,
             "{} numbers went in, and {} came out",
@@ -159,7 +160,7 @@ impl Shuffles {
             }
         }
         ensure!(
-            answers.iter().all(|other| sorted(other) == rows),
+            answers.iter().all(|other| Self::rows(other) == rows),
             "its outputs and its result differ"
         );
         Ok(())

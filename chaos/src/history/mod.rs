@@ -1,0 +1,187 @@
+//! All that a run has seen. The checkers and the report need nothing else.
+//!
+//! It is saved as JSON lines. Each is an object with one key, which names its type: `heading`
+//! first, then `call`, `fault`, `job`, `gauge` and `mishap` in any order, and `rest`.
+
+mod call;
+mod content;
+mod facts;
+
+use std::{
+    cell::{Cell, RefCell, RefMut},
+    fmt,
+    io::{BufRead, Write},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+pub use self::{
+    call::{Answer, Call, Condition, Disks, Fate, Receipt, Request, Sighting},
+    content::Content,
+    facts::{Ending, Fault, Gauge, Heading, Job, Rest},
+};
+
+/// Microseconds since the run began. No two things are recorded at the same one.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Time(pub u64);
+
+impl Time {
+    /// A year. Arithmetic on times may count on this.
+    const LATEST: Self = Self(366 * 24 * 3600 * 1_000_000);
+
+    #[must_use]
+    pub fn plus(self, span: Duration) -> Self {
+        Self(self.0 + span.as_micros() as u64)
+    }
+
+    pub fn until(self, later: Self) -> Duration {
+        Duration::from_micros(later.0.saturating_sub(self.0))
+    }
+
+    pub fn seconds(self) -> f64 {
+        self.0 as f64 / 1e6
+    }
+}
+
+impl fmt::Display for Time {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.3} s", self.seconds())
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct History {
+    pub heading: Heading,
+    pub calls: Vec<Call>,
+    pub faults: Vec<Fault>,
+    pub jobs: Vec<Job>,
+    pub gauges: Vec<Gauge>,
+    /// What kept the run from going on, such as a node that panicked.
+    pub mishaps: Vec<String>,
+    /// `None` if the run did not get that far.
+    pub rest: Option<Rest>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Line {
+    Heading(Heading),
+    Call(Call),
+    Fault(Fault),
+    Job(Job),
+    Gauge(Gauge),
+    Mishap(String),
+    Rest(Rest),
+}
+
+impl History {
+    pub fn operations(&self) -> usize {
+        self.calls.len() + self.jobs.len()
+    }
+
+    pub fn write(&self, mut to: impl Write) -> std::io::Result<()> {
+        let lines = std::iter::once(Line::Heading(self.heading.clone()))
+            .chain(self.faults.iter().cloned().map(Line::Fault))
+            .chain(self.calls.iter().cloned().map(Line::Call))
+            .chain(self.jobs.iter().cloned().map(Line::Job))
+            .chain(self.gauges.iter().copied().map(Line::Gauge))
+            .chain(self.mishaps.iter().cloned().map(Line::Mishap))
+            .chain(self.rest.clone().map(Line::Rest));
+        for line in lines {
+            serde_json::to_writer(&mut to, &line)?;
+            writeln!(to)?;
+        }
+        to.flush()
+    }
+
+    pub fn read(from: impl BufRead) -> Result<Self> {
+        let mut history = None;
+        for (number, line) in from.lines().enumerate() {
+            let add = || match (line?.trim_start_matches('\u{feff}').trim(), &mut history) {
+                ("", _) => Ok(()),
+                (line, history) => Self::add(history, serde_json::from_str(line)?),
+            };
+            add().with_context(|| format!("line {}", number + 1))?;
+        }
+        history.context("it is empty")
+    }
+
+    fn add(history: &mut Option<Self>, line: Line) -> Result<()> {
+        if let Line::Call(Call { began, ended, .. })
+        | Line::Fault(Fault { began, ended, .. })
+        | Line::Job(Job { began, ended, .. }) = line
+        {
+            ensure!(began <= ended, "it ends before it begins");
+            ensure!(ended <= Time::LATEST, "times are microseconds since the run began");
+        }
+        match (history, line) {
+            (history @ None, Line::Heading(heading)) => {
+                *history = Some(Self { heading, ..Self::default() })
+            }
+            (None, _) => bail!("a history begins with its heading"),
+            (Some(_), Line::Heading(_)) => bail!("a second history begins here"),
+            (Some(history), Line::Call(call)) => history.calls.push(call),
+            (Some(history), Line::Fault(fault)) => history.faults.push(fault),
+            (Some(history), Line::Job(job)) => history.jobs.push(job),
+            (Some(history), Line::Gauge(gauge)) => history.gauges.push(gauge),
+            (Some(history), Line::Mishap(mishap)) => history.mishaps.push(mishap),
+            (Some(history), Line::Rest(rest)) => history.rest = Some(rest),
+        }
+        Ok(())
+    }
+}
+
+/// A history while it is made. Its callers share one thread, and so one order of events.
+pub(crate) struct Recorder {
+    history: RefCell<History>,
+    began: Cell<Option<Instant>>,
+    last: Cell<Time>,
+}
+
+impl Recorder {
+    pub fn new(heading: Heading) -> Self {
+        let history = History { heading, ..History::default() }.into();
+        Self { history, began: Cell::default(), last: Cell::default() }
+    }
+
+    /// Later than every time before it, though in the simulator much happens in one instant.
+    pub fn now(&self) -> Time {
+        let began = self.began.get().unwrap_or_else(Instant::now);
+        let now = Time(0).plus(began.elapsed()).max(Time(self.last.get().0 + 1));
+        self.began.set(Some(began));
+        self.last.set(now);
+        now
+    }
+
+    pub fn history(&self) -> RefMut<'_, History> {
+        self.history.borrow_mut()
+    }
+
+    /// Records a fault that lasts until the guard is dropped.
+    pub fn fault(&self, kind: &str, detail: String, nodes: &[usize]) -> Lasting<'_> {
+        let (began, kind, nodes) = (self.now(), kind.into(), nodes.to_vec());
+        let fault = Fault { began, ended: began, kind, detail, nodes, loses_data: false };
+        Lasting { recorder: self, fault }
+    }
+
+    pub fn finish(self) -> History {
+        let mut history = self.history.into_inner();
+        history.faults.sort_by_key(|fault| fault.began);
+        history
+    }
+}
+
+pub(crate) struct Lasting<'a> {
+    recorder: &'a Recorder,
+    pub fault: Fault,
+}
+
+impl Drop for Lasting<'_> {
+    fn drop(&mut self) {
+        let fault = Fault { ended: self.recorder.now(), ..self.fault.clone() };
+        self.recorder.history().faults.push(fault);
+    }
+}

@@ -1,0 +1,66 @@
+//! Looking into nodes' folders, and damaging them.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use walkdir::WalkDir;
+
+use crate::dice::Dice;
+
+/// Bytes that were acknowledged a moment ago lie in a file that has been written since.
+const RECENT: Duration = Duration::from_secs(10);
+/// The end of the log is spared: if the node dies before it writes again, rot there cannot be told
+/// from a torn write.
+const SPARED_LOG_BYTES: u64 = 128 << 10;
+
+/// In order of name, so that a segment of the log comes before those that it is cleaned into.
+pub fn files_in(folder: &Path) -> impl Iterator<Item = (PathBuf, fs::Metadata)> {
+    let entries = WalkDir::new(folder).sort_by_file_name().into_iter().flatten();
+    entries.filter_map(|entry| {
+        Some((entry.path().into(), entry.metadata().ok().filter(|it| it.is_file())?))
+    })
+}
+
+pub fn has_lately_stored(node: &Path, bytes: &[u8]) -> bool {
+    let is_recent = |file: &fs::Metadata| {
+        file.modified().is_ok_and(|time| time.elapsed().unwrap_or_default() < RECENT)
+    };
+    let (log, extents) = (node.join("log"), node.join("extents"));
+    let mut recent = files_in(&log).chain(files_in(&extents)).filter(|(_, file)| is_recent(file));
+    recent.any(|(path, _)| {
+        fs::read(path).is_ok_and(|file| memchr::memmem::rfind(&file, bytes).is_some())
+    })
+}
+
+/// Flips a bit in some file of `part` of a node's folder, and returns whether there was one.
+pub fn flip_a_bit(node: &Path, part: &str, dice: &Dice) -> io::Result<bool> {
+    let spared = if part == "log" { SPARED_LOG_BYTES } else { 0 };
+    let files = files_in(&node.join(part))
+        .map(|(path, file)| (path, file.len().saturating_sub(spared)))
+        .collect();
+    let Some((path, length)) =
+        dice.shuffled::<(_, u64)>(files).into_iter().find(|(_, length)| *length > 0)
+    else {
+        return Ok(false);
+    };
+    let flip = || {
+        let (file, offset) =
+            (File::options().read(true).write(true).open(path)?, dice.seed() % length);
+        let mut byte = [0];
+        file.read_exact_at(&mut byte, offset)?;
+        file.write_all_at(&[byte[0] ^ 4], offset)
+    };
+    match flip() {
+        Err(gone)
+            if matches!(gone.kind(), io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof) =>
+        {
+            Ok(false)
+        }
+        outcome => outcome.map(|()| true),
+    }
+}

@@ -1,0 +1,88 @@
+//! The `dunlin-chaos` command, on real processes.
+
+use std::{
+    fs,
+    path::Path,
+    process::{Command, Output, Stdio},
+    time::Duration,
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+/// Its temporary files, and so the nodes' folders, go into `folder`.
+fn chaos(folder: &Path, args: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_dunlin-chaos"));
+    command.args(args.split(' ')).current_dir(folder).env("TMPDIR", folder);
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+#[track_caller]
+fn json(Output { status, stdout, stderr }: Output, code: i32) -> Value {
+    let [stdout, stderr] = [stdout, stderr].map(|text| String::from_utf8(text).unwrap());
+    assert_eq!(status.code(), Some(code), "{stdout}\n{stderr}");
+    serde_json::from_str(&stdout).unwrap()
+}
+
+fn nodes_in(folder: &Path) -> usize {
+    let commands = fs::read_dir("/proc").unwrap().flatten().flat_map(|it| fs::read(it.path().join("cmdline")));
+    commands.filter(|command| String::from_utf8_lossy(command).contains(folder.to_str().unwrap())).count()
+}
+
+fn wait_until(condition: impl Fn() -> bool) {
+    let mut tries = (0..1200).inspect(|_| std::thread::sleep(Duration::from_millis(100)));
+    assert!(tries.any(|_| condition()), "it did not happen");
+}
+
+#[test]
+fn a_run_with_every_fault_passes_and_its_history_fails_once_it_is_falsified() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |args| chaos(folder.path(), args).output().unwrap();
+    let ran = json(run("run --duration 40s --seed 1 --report out --json"), 0);
+    assert!(ran["operations"].as_u64() > Some(100) && ran["faults"].as_u64() >= Some(3), "{ran}");
+    assert_eq!((nodes_in(folder.path()), fs::read_dir(&folder).unwrap().count()), (0, 1));
+    assert!(fs::read_to_string(folder.path().join("out/report.html")).unwrap().contains("--seed 1"));
+    assert_eq!(json(run("check out --json"), 0), ran);
+
+    // As if an acknowledged append had never been made.
+    let history = fs::read_to_string(folder.path().join("out/history.jsonl")).unwrap();
+    let is_append = |line: &&str| line.contains(r#"/log","request":{"append""#) && line.contains(r#"null]},"answer":{"written""#);
+    let falsified = history.replace(history.lines().find(is_append).unwrap(), "");
+    fs::write(folder.path().join("falsified"), falsified).unwrap();
+    let violations = &json(run("check falsified --json"), 1)["violations"];
+    assert!(violations[0]["detail"].as_str().unwrap().contains("/log"), "{violations}");
+}
+
+#[test]
+fn a_run_that_is_interrupted_or_killed_leaves_no_node_behind() {
+    for signal in [Signal::INT, Signal::KILL] {
+        let folder = tempfile::tempdir().unwrap();
+        let run = chaos(folder.path(), "run --nodes 3 --faults pause --duration 5m").spawn().unwrap();
+        wait_until(|| nodes_in(folder.path()) == 3);
+        kill_process(Pid::from_child(&run), signal).unwrap();
+        let code = run.wait_with_output().unwrap().status.code();
+        wait_until(|| nodes_in(folder.path()) == 0);
+        if signal == Signal::INT {
+            let left = Vec::from_iter(fs::read_dir(&folder).unwrap().map(|it| it.unwrap().file_name()));
+            assert_eq!((code, left), (Some(2), vec!["dunlin-chaos-report".into()]));
+        }
+    }
+}
+
+#[test]
+fn a_wrong_call_is_told_its_cause() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("notes"), "\nnot a history\n").unwrap();
+    for (args, cause) in [
+        ("run --faults kill,flood", "there is no fault `flood`"),
+        ("run --duration 30", "such as 30s"),
+        ("run --bin nowhere", "pass --bin"),
+        ("check notes", "notes: line 2"),
+        ("sim --seeds 5..5", "A below B"),
+    ] {
+        let Output { status, stderr, .. } = chaos(folder.path(), args).output().unwrap();
+        let stderr = String::from_utf8_lossy(&stderr);
+        assert!(status.code() == Some(2) && stderr.contains(cause), "{args}: {stderr}");
+    }
+}
