@@ -22,7 +22,7 @@ fn history(calls: &[Call]) -> History {
 
 fn fault(from: u64, to: u64, nodes: &[usize]) -> Fault {
     let (began, ended, nodes) = (Time(from * SECOND), Time(to * SECOND), nodes.to_vec());
-    Fault { began, ended, kind: "kill".into(), detail: "kill".into(), nodes, loses_data: false }
+    Fault { began, ended, kind: "kill".into(), detail: "kill".into(), nodes, ..Fault::default() }
 }
 
 fn broken(history: &History) -> Vec<Guarantee> {

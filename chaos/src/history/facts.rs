@@ -15,7 +15,7 @@ pub struct Heading {
     pub left_out: Vec<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fault {
     pub began: Time,
     pub ended: Time,
@@ -27,6 +27,9 @@ pub struct Fault {
     /// Whether it destroys what a node has stored.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub loses_data: bool,
+    /// Whether it lasts while other faults come and go.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_background: bool,
 }
 
 impl fmt::Display for Fault {

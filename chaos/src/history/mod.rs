@@ -163,7 +163,7 @@ impl Recorder {
     /// Records a fault that lasts until the guard is dropped.
     pub fn fault(&self, kind: &str, detail: String, nodes: &[usize]) -> Lasting<'_> {
         let (began, kind, nodes) = (self.now(), kind.into(), nodes.to_vec());
-        let fault = Fault { began, ended: began, kind, detail, nodes, loses_data: false };
+        let fault = Fault { began, ended: began, kind, detail, nodes, ..Fault::default() };
         Lasting { recorder: self, fault }
     }
 

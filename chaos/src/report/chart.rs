@@ -3,10 +3,12 @@
 use html_escape::encode_text;
 
 use super::stalls;
-use crate::history::History;
+use crate::history::{Fault, History};
 
 const WIDTH: f64 = 1000.0;
 const HEIGHT: f64 = 170.0;
+/// The height of a fault in the background, above the chart.
+const STRIP: f64 = 7.0;
 /// Room for the labels on the left, and for those above and below.
 const MARGINS: (f64, f64) = (56.0, 22.0);
 
@@ -95,13 +97,16 @@ impl Chart<'_> {
     }
 
     fn shading(&self) -> String {
-        let shade = |fault| {
-            let class =
-                if stalls::is_within_limits(fault, self.history) { "within" } else { "beyond" };
+        let shade = |fault: &Fault| {
+            let (class, top, height) = match stalls::is_within_limits(fault, self.history) {
+                _ if fault.is_background => ("background", -STRIP - 2.0, STRIP),
+                true => ("within", 0.0, HEIGHT),
+                false => ("beyond", 0.0, HEIGHT),
+            };
             let (from, to) = (self.x(fault.began.seconds()), self.x(fault.ended.seconds()));
             let (width, title) = (to - from, fault.to_string());
             format!(
-                "<rect class={class} x={from:.1} width={width:.1} height={HEIGHT}><title>{}</title></rect>",
+                "<rect class={class} x={from:.1} y={top} width={width:.1} height={height}><title>{}</title></rect>",
                 encode_text(&title)
             )
         };

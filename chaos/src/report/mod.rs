@@ -132,7 +132,7 @@ mod tests {
             kind,
             detail,
             nodes: vec![],
-            loses_data: false,
+            ..Fault::default()
         });
         (history.heading.command, history.heading.left_out) = (text.clone(), vec![text.clone()]);
         history.mishaps.push(text);

@@ -100,7 +100,8 @@ impl Report<'_> {
             over_time("slowest", "second", &|latencies, _| latencies.last().copied()),
         ];
         let mut charts = "<p>Faults are shaded; point at one to see what it was.\
-             <span class='key within'>within G5's limits</span><span class='key beyond'>beyond them</span></p>"
+             <span class='key within'>within G5's limits</span><span class='key beyond'>beyond them</span>\
+             <span class='key background'>a change of a disk, a clock or the members</span></p>"
             .to_owned();
         charts += &chart.draw("Calls a second", Scale::Linear, &throughput);
         charts += &chart.draw("Latency in ms", Scale::Logarithmic, &latency);

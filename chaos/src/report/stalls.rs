@@ -1,6 +1,9 @@
 //! How long writes waited after each fault.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use crate::{
     check::Limits,
@@ -14,8 +17,14 @@ pub fn after(fault: &Fault, history: &History) -> Option<Duration> {
     meanwhile.map(|call| call.began.max(fault.began).until(call.ended)).max()
 }
 
+/// Together with what went on in the background.
 pub fn is_within_limits(fault: &Fault, history: &History) -> bool {
-    fault.nodes.len() <= Limits::tolerated(history.heading.nodes)
+    let is_behind = |other: &&Fault| {
+        other.is_background && other.began <= fault.ended && fault.began <= other.ended
+    };
+    let faults = history.faults.iter().filter(is_behind).chain([fault]);
+    let down: BTreeSet<_> = faults.flat_map(|fault| &fault.nodes).collect();
+    down.len() <= Limits::tolerated(history.heading.nodes)
 }
 
 /// The faults of one kind.
@@ -37,10 +46,10 @@ pub fn shown(stall: Option<Duration>) -> String {
     stall.map_or("-".into(), |stall| format!("{} ms", stall.as_millis()))
 }
 
-/// Those within G5's limits first.
+/// Those within G5's limits first. Faults in the background would only show the others' stalls.
 pub fn by_kind(history: &History) -> Vec<Kind<'_>> {
     let mut kinds = BTreeMap::<_, Vec<_>>::new();
-    for fault in &history.faults {
+    for fault in history.faults.iter().filter(|fault| !fault.is_background) {
         let stalls = kinds.entry((!is_within_limits(fault, history), &*fault.kind)).or_default();
         stalls.extend(after(fault, history));
         stalls.sort();

@@ -236,11 +236,17 @@ impl<'a> Nemesis<'a> {
         Ok(())
     }
 
+    fn upheaval(&self, kind: &str, detail: String, nodes: &[usize]) -> Lasting<'a> {
+        let mut lasting = self.recorder.fault(kind, detail, nodes);
+        lasting.fault.is_background = true;
+        lasting
+    }
+
     async fn skew_a_clock(&self, span: Duration, dice: &Dice) -> Result<()> {
         let clock = self.swarm.nodes.clock.as_ref().context("no clock can be set")?;
         let hours = dice.pick(&[-YEAR_HOURS, -1, 1, YEAR_HOURS]);
         let detail = format!("set the clock of {} off by {hours} h", name(VETERAN));
-        let _lasting = self.recorder.fault("set a clock wrong", detail, &[]);
+        let _lasting = self.upheaval("set a clock wrong", detail, &[]);
         clock.set_off_by(hours)?;
         self.wait(span).await;
         Ok(clock.set_off_by(0)?)
@@ -260,7 +266,7 @@ impl<'a> Nemesis<'a> {
             .id;
         self.taken.set(Some(node));
         self.swarm.excused.borrow_mut().insert(node);
-        let mut lasting = self.recorder.fault(kind, String::new(), &[node]);
+        let mut lasting = self.upheaval(kind, String::new(), &[node]);
         lasting.fault.detail = begin(node, id).await?;
         Ok(lasting)
     }
@@ -309,7 +315,7 @@ impl<'a> Nemesis<'a> {
         let (nodes, peer) = (self.swarm.nodes, &self.swarm.peer);
         let joiner =
             nodes.slots().find(|slot| !nodes.in_use().contains(slot)).context("no slot is free")?;
-        let joining = self.recorder.fault("add a node", format!("add {}", name(joiner)), &[joiner]);
+        let joining = self.upheaval("add a node", format!("add {}", name(joiner)), &[joiner]);
         self.taken.set(Some(joiner));
         nodes.start(joiner)?;
         self.see_through(joining, span, async || Ok(())).await?;

@@ -34,3 +34,14 @@ fn swim_finds_a_silent_node_and_takes_it_back_without_changing_the_ring() {
         Ok(())
     });
 }
+
+#[test]
+fn in_a_large_swarm_a_write_is_passed_on_to_everyone_before_any_digest_is_compared() {
+    simulate(30, async |swarm| {
+        swarm.wait(5 * SECOND).await;
+        swarm.put("/a", b"").await?;
+        swarm.wait(SECOND / 10).await;
+        assert!((0..30).all(|node| swarm.catalog(node).len() == 1));
+        Ok(())
+    });
+}

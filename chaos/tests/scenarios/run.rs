@@ -26,8 +26,11 @@ fn json(Output { status, stdout, stderr }: Output, code: i32) -> Value {
 }
 
 fn nodes_in(folder: &Path) -> usize {
-    let commands = fs::read_dir("/proc").unwrap().flatten().flat_map(|it| fs::read(it.path().join("cmdline")));
-    commands.filter(|command| String::from_utf8_lossy(command).contains(folder.to_str().unwrap())).count()
+    let commands =
+        fs::read_dir("/proc").unwrap().flatten().flat_map(|it| fs::read(it.path().join("cmdline")));
+    commands
+        .filter(|command| String::from_utf8_lossy(command).contains(folder.to_str().unwrap()))
+        .count()
 }
 
 fn wait_until(condition: impl Fn() -> bool) {
@@ -42,12 +45,17 @@ fn a_run_with_every_fault_passes_and_its_history_fails_once_it_is_falsified() {
     let ran = json(run("run --duration 40s --seed 1 --report out --json"), 0);
     assert!(ran["operations"].as_u64() > Some(100) && ran["faults"].as_u64() >= Some(3), "{ran}");
     assert_eq!((nodes_in(folder.path()), fs::read_dir(&folder).unwrap().count()), (0, 1));
-    assert!(fs::read_to_string(folder.path().join("out/report.html")).unwrap().contains("--seed 1"));
+    assert!(
+        fs::read_to_string(folder.path().join("out/report.html")).unwrap().contains("--seed 1")
+    );
     assert_eq!(json(run("check out --json"), 0), ran);
 
     // As if an acknowledged append had never been made.
     let history = fs::read_to_string(folder.path().join("out/history.jsonl")).unwrap();
-    let is_append = |line: &&str| line.contains(r#"/log","request":{"append""#) && line.contains(r#"null]},"answer":{"written""#);
+    let is_append = |line: &&str| {
+        line.contains(r#"/log","request":{"append""#)
+            && line.contains(r#"null]},"answer":{"written""#)
+    };
     let falsified = history.replace(history.lines().find(is_append).unwrap(), "");
     fs::write(folder.path().join("falsified"), falsified).unwrap();
     let violations = &json(run("check falsified --json"), 1)["violations"];
@@ -58,13 +66,15 @@ fn a_run_with_every_fault_passes_and_its_history_fails_once_it_is_falsified() {
 fn a_run_that_is_interrupted_or_killed_leaves_no_node_behind() {
     for signal in [Signal::INT, Signal::KILL] {
         let folder = tempfile::tempdir().unwrap();
-        let run = chaos(folder.path(), "run --nodes 3 --faults pause --duration 5m").spawn().unwrap();
+        let run =
+            chaos(folder.path(), "run --nodes 3 --faults pause --duration 5m").spawn().unwrap();
         wait_until(|| nodes_in(folder.path()) == 3);
         kill_process(Pid::from_child(&run), signal).unwrap();
         let code = run.wait_with_output().unwrap().status.code();
         wait_until(|| nodes_in(folder.path()) == 0);
         if signal == Signal::INT {
-            let left = Vec::from_iter(fs::read_dir(&folder).unwrap().map(|it| it.unwrap().file_name()));
+            let left =
+                Vec::from_iter(fs::read_dir(&folder).unwrap().map(|it| it.unwrap().file_name()));
             assert_eq!((code, left), (Some(2), vec!["dunlin-chaos-report".into()]));
         }
     }

@@ -1,8 +1,9 @@
 //! An ordered table on every node, merged by highest revision for each key.
 //!
 //! The node that learns of a change pushes it to all others, coalesced over a short interval.
-//! Whatever a push misses is found later by comparing digests with a random peer, so a quiet
-//! swarm exchanges one digest a node every few seconds.
+//! A large swarm is cut into √n groups, and one node of each passes it on to the rest, so that
+//! nobody sends to everyone. Whatever a push misses is found later by comparing digests with a
+//! random peer, so a quiet swarm exchanges one digest a node every few seconds.
 //!
 //! An entry with an empty value is a tombstone. Those below the *floor* are dropped, so a node
 //! that slept through one can spread the entry that it buried. The layer above must notice that,
@@ -12,7 +13,12 @@ mod digests;
 mod mend;
 mod table;
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort, SpawnErr};
@@ -20,12 +26,14 @@ use serde::{Deserialize, Serialize};
 
 use self::table::Table;
 use crate::{
-    Call, Liveness, Mailbox, Rpc, Supervisor,
+    Call, Liveness, Mailbox, NodeId, Rpc, Supervisor,
     seam::{Index, KeyRange},
 };
 
 /// For each node that a push goes to, so that larger swarms coalesce more.
 const PUSH_DELAY: Duration = Duration::from_millis(4);
+/// Up to this many nodes are one group.
+const SMALL_SWARM: usize = 16;
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// Entries in one message. With the longest keys it is still well under a frame.
 const BATCH_ENTRIES: usize = 1024;
@@ -68,6 +76,15 @@ impl Call for Push {
     type Reply = ();
 }
 
+/// A push that is to be passed on to the receiver's group.
+#[derive(Serialize, Deserialize)]
+struct Relay(Vec<CatalogEntry>);
+
+impl Call for Relay {
+    const METHOD: &'static str = "catalog.relay";
+    type Reply = ();
+}
+
 #[derive(Clone)]
 pub struct Catalog {
     rpc: Rpc,
@@ -89,13 +106,16 @@ impl Catalog {
         rpc.router.on(&catalog, async |catalog: Self, Push(entries)| {
             catalog.merge(entries).await.ok();
         });
+        rpc.router.on(&catalog, async |catalog: Self, Relay(entries)| {
+            catalog.writer.ask(|done| Request::Spread(entries, Reach::Group, done)).await.ok();
+        });
         mend::start(&catalog);
         Ok(catalog)
     }
 
     /// Records `entry` and tells the other nodes, both shortly. Digests make up for a loss.
     pub async fn announce(&self, entry: CatalogEntry) {
-        self.writer.ask(|done| Request::Announce(entry, done)).await.ok();
+        self.writer.ask(|done| Request::Spread(vec![entry], Reach::Swarm, done)).await.ok();
     }
 
     /// Records `entries` on this node. A scan that follows sees them, or something newer.
@@ -134,8 +154,14 @@ impl Catalog {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    Group,
+    Swarm,
+}
+
 enum Request {
-    Announce(CatalogEntry, RpcReplyPort<()>),
+    Spread(Vec<CatalogEntry>, Reach, RpcReplyPort<()>),
     Merge(Vec<CatalogEntry>, RpcReplyPort<()>),
     Push,
 }
@@ -149,7 +175,7 @@ struct Writer {
 }
 
 /// The newest entry for each key that was announced since the last push.
-type Outbox = BTreeMap<Bytes, CatalogEntry>;
+type Outbox = BTreeMap<Bytes, (CatalogEntry, Reach)>;
 
 impl Writer {
     async fn merge(&self, entries: Vec<CatalogEntry>) -> io::Result<()> {
@@ -158,11 +184,31 @@ impl Writer {
         Ok(())
     }
 
+    /// How many nodes there are, and in how many groups. A node's group follows from its id.
+    fn sizes(&self) -> (usize, usize) {
+        let nodes = self.rpc.peers.roster().len() + 1;
+        (nodes, if nodes <= SMALL_SWARM { 1 } else { nodes.isqrt() })
+    }
+
     async fn push(&self, outbox: &mut Outbox) -> io::Result<()> {
-        let entries: Vec<_> = std::mem::take(outbox).into_values().collect();
-        for node in self.rpc.peers.roster().iter() {
-            if !entries.is_empty() && self.rpc.peers.liveness(node.id) != Liveness::Down {
+        let own = outbox.values().filter(|(_, reach)| *reach == Reach::Swarm);
+        let own: Vec<_> = own.map(|(entry, _)| entry.clone()).collect();
+        let entries: Vec<_> =
+            std::mem::take(outbox).into_values().map(|(entry, _)| entry).collect();
+        let (peers, (_, groups)) = (&self.rpc.peers, self.sizes());
+        let group_of = |node: NodeId| node.0 % groups as u64;
+        let (mine, mut told) = (self.rpc.router.id().map(group_of), BTreeSet::new());
+        for node in peers.roster().iter().filter(|_| !entries.is_empty()) {
+            let group = group_of(node.id);
+            if Some(group) == mine && peers.liveness(node.id) != Liveness::Down {
                 self.rpc.notify(node.clone(), Push(entries.clone()), CALL_TIMEOUT);
+            } else if Some(group) != mine
+                && !own.is_empty()
+                && !told.contains(&group)
+                && !peers.doubts(node.id)
+            {
+                told.insert(group);
+                self.rpc.notify(node.clone(), Relay(own.clone()), CALL_TIMEOUT);
             }
         }
         self.merge(entries).await
@@ -187,17 +233,19 @@ impl Actor for Writer {
         outbox: &mut Outbox,
     ) -> Result<(), ActorProcessingErr> {
         match request {
-            Request::Announce(entry, done) => {
+            Request::Spread(entries, reach, done) => {
                 done.send(()).ok();
-                if outbox.is_empty() {
-                    let nodes = self.rpc.peers.roster().len().min(100) as u32 + 1;
-                    myself.send_after(PUSH_DELAY * nodes, || Request::Push);
-                }
-                if outbox.get(&entry.key).is_none_or(|waiting| *waiting < entry) {
-                    outbox.insert(entry.key.clone(), entry);
-                }
-                if outbox.len() >= BATCH_ENTRIES {
-                    self.push(outbox).await?;
+                for entry in entries {
+                    if outbox.is_empty() {
+                        let (nodes, groups) = self.sizes();
+                        myself.send_after(PUSH_DELAY * (nodes / groups) as u32, || Request::Push);
+                    }
+                    if outbox.get(&entry.key).is_none_or(|(waiting, _)| *waiting < entry) {
+                        outbox.insert(entry.key.clone(), (entry, reach));
+                    }
+                    if outbox.len() >= BATCH_ENTRIES {
+                        self.push(outbox).await?;
+                    }
                 }
             }
             Request::Merge(entries, done) => {
