@@ -62,6 +62,7 @@ pub enum Event {
     Received(Bytes, RpcReplyPort<()>),
     Timer(Timer<Identity>),
     Greet,
+    Review,
 }
 
 /// Keeps [`crate::Peers`] told of who is up, suspect or down.
@@ -98,6 +99,17 @@ impl Membership {
             swim.foca.announce(Identity { contact, life: 0 }, &mut swim.effects)?;
         }
         Ok(())
+    }
+
+    /// Ends the suspicions that have not changed since the last review. In foca only their author
+    /// would, who may have died, and a node that never heard of one does not refute it. One that is
+    /// declared down is told so when it next speaks, and goes on in a new life.
+    fn review(swim: &mut Protocol) -> Result<(), foca::Error> {
+        let suspects = swim.foca.iter_members().filter(|it| it.state() == State::Suspect);
+        let mut overdue = std::mem::replace(&mut swim.suspects, suspects.cloned().collect());
+        overdue.retain(|member| swim.suspects.contains(member));
+        let down = overdue.into_iter().map(|member| Member::down(member.id().clone()));
+        swim.foca.apply_many(down, true, &mut swim.effects)
     }
 
     fn carry_out(&self, myself: &ActorRef<Event>, swim: &mut Protocol) {
@@ -153,6 +165,8 @@ pub struct Protocol {
     /// Those of the roster that SWIM does not count as alive.
     silent: Vec<Contact>,
     greeted: usize,
+    /// As of the last review.
+    suspects: Vec<Member<Identity>>,
 }
 
 impl Actor for Membership {
@@ -169,11 +183,19 @@ impl Actor for Membership {
         let identity = Identity { contact: self.me.clone(), life };
         let random = StdRng::seed_from_u64(self.rpc.env.random());
         myself.send_message(Event::Greet)?;
+        myself.send_message(Event::Review)?;
         let foca = Foca::new(identity, config(0), random, Bincode);
         // From a random place, or a new swarm would all greet the same node.
         let (told, silent, greeted) =
             (Default::default(), Vec::new(), self.rpc.env.random::<u16>().into());
-        Ok(Protocol { foca, effects: AccumulatingRuntime::new(), told, silent, greeted })
+        Ok(Protocol {
+            foca,
+            effects: AccumulatingRuntime::new(),
+            told,
+            silent,
+            greeted,
+            suspects: Vec::new(),
+        })
     }
 
     async fn handle(
@@ -191,6 +213,11 @@ impl Actor for Membership {
             Event::Greet => {
                 myself.send_after(GREET_EVERY, || Event::Greet);
                 self.greet(swim)
+            }
+            Event::Review => {
+                myself
+                    .send_after(config(swim.told.0.len()).suspect_to_down_after, || Event::Review);
+                Self::review(swim)
             }
         };
         if let Err(error) = outcome {

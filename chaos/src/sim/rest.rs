@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dunlin_placement::Depth;
+use dunlin_placement::{Depth, NodeState};
 use futures::StreamExt;
 
 use super::Swarm;
@@ -46,6 +46,18 @@ impl Swarm {
         if deferred + unlike > 0 {
             let detail = format!("{unlike} catalogs differ from the first: {work:?}");
             return Ok(Rest { deferred, unrepaired: unlike, ..amiss(detail) });
+        }
+        let doubted = Vec::from_iter(
+            status
+                .nodes
+                .iter()
+                .filter(|node| node.state == NodeState::Suspect && node.bytes.is_some()),
+        );
+        if !doubted.is_empty() {
+            return Ok(Rest {
+                unrepaired: doubted.len() as u64,
+                ..amiss(format!("still suspected: {doubted:?}"))
+            });
         }
         let undelivered = work.iter().map(|work| work.undelivered).max().unwrap_or(0) as usize;
         let files = store.files().list("/", true).count().await + undelivered;

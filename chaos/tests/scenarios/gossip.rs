@@ -45,3 +45,27 @@ fn in_a_large_swarm_a_write_is_passed_on_to_everyone_before_any_digest_is_compar
         Ok(())
     });
 }
+
+#[test]
+fn a_suspicion_ends_even_if_its_node_never_heard_it_and_its_author_died() {
+    simulate(9, async |swarm| {
+        let opinion = |node, of| swarm.via(node).store.rpc().peers.liveness(swarm.id(of));
+        for _ in 0..3 {
+            swarm.wait(5 * SECOND).await;
+            swarm.isolate(&[0]);
+            let author = loop {
+                swarm.wait(SECOND / 1000).await;
+                if let Some(node) = (1..9).find(|node| opinion(*node, 0) == Liveness::Suspect) {
+                    break node;
+                }
+            };
+            swarm.wait(SECOND).await;
+            swarm.kill(author);
+            swarm.heal();
+            swarm.start(author);
+            swarm.wait(20 * SECOND).await;
+            assert_eq!(Vec::from_iter((1..9).map(|node| opinion(node, 0))), [Liveness::Up; 8]);
+        }
+        Ok(())
+    });
+}
