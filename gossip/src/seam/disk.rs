@@ -8,6 +8,7 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use rustix::buffer::spare_capacity;
 
 use crate::Env;
 
@@ -126,8 +127,21 @@ impl OpenFile {
 impl DiskFile for OpenFile {
     async fn read(&self, offset: u64, length: usize) -> io::Result<Bytes> {
         // Allocated here, so that idle blocking threads do not each keep a heap of large buffers.
-        let mut bytes = vec![0; length];
-        self.with(move |file| file.read_exact_at(&mut bytes, offset).map(|()| bytes.into())).await
+        let mut bytes = Vec::with_capacity(length);
+        let read = move |file: &File| {
+            // Unlike `read_exact_at`, this needs no buffer that has been zeroed first.
+            while let filled = bytes.len()
+                && filled < length
+            {
+                if rustix::io::pread(file, spare_capacity(&mut bytes), offset + filled as u64)? == 0
+                {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+            }
+            bytes.truncate(length);
+            Ok(bytes.into())
+        };
+        self.with(read).await
     }
 
     async fn write(&self, offset: u64, bytes: Bytes) -> io::Result<()> {
