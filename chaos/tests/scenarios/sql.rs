@@ -71,12 +71,12 @@ async fn a_sieve_spares_the_shuffle_and_changes_no_kind_of_join() -> Result<()> 
     ] {
         let other = if kind.contains(' ') { "l" } else { "r" };
         let query = format!(
-            "SELECT count(*), count(l.k), count({other}.k) FROM {left} l {kind} JOIN {right} r ON l.k = r.k"
+            "SELECT count(*), count(l.k), count({other}.k) n FROM {left} l {kind} JOIN {right} r ON l.k = r.k"
         );
         assert_eq!(rows(peer, &query).await?, expected, "{query}");
         let stages = report(peer, &query).await?.stages;
         let most_rows = stages.iter().map(|stage| stage.rows).max();
-        assert_eq!(most_rows < Some(1000), is_sieved, "{query}\n{stages:?}");
+        assert_eq!(most_rows < Some(1000), is_sieved, "{query}: {most_rows:?} rows");
     }
     Ok(())
 }

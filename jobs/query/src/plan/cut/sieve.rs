@@ -5,7 +5,11 @@ use std::sync::Arc;
 use datafusion::{
     common::{JoinSide, JoinType, tree_node::TreeNode},
     error::Result,
-    physical_expr::{PhysicalExpr, expressions::Column},
+    physical_expr::{
+        PhysicalExpr,
+        expressions::{Column, IsNotNullExpr},
+        split_conjunction,
+    },
     physical_plan::{
         ExecutionPlanProperties, Partitioning,
         aggregates::AggregateExec,
@@ -142,8 +146,14 @@ impl<'a> Side<'a> {
             && self.plan.output_ordering().is_none()
     }
 
+    /// By more than the filter of NULL keys, which every join's sides get.
     fn is_filtered(&self) -> bool {
-        self.plan.exists(|part| Ok(part.is::<FilterExec>())).unwrap_or(false)
+        let selects = |filter: &FilterExec| {
+            split_conjunction(filter.predicate())
+                .into_iter()
+                .any(|part| !part.is::<IsNotNullExpr>())
+        };
+        self.plan.exists(|part| Ok(part.downcast_ref().is_some_and(selects))).unwrap_or(false)
     }
 }
 
