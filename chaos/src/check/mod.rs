@@ -77,7 +77,8 @@ impl Guarantee {
                 "removals",
             ),
             Self::G8 => (history.jobs.len(), "jobs"),
-            Self::Progress => (history.rest.as_ref().map_or(0, |_| history.faults.len()), "faults"),
+            Self::Progress if history.rest.is_none() => (0, "faults that were seen to their end"),
+            Self::Progress => (history.faults.len(), "faults"),
         }
     }
 }
@@ -150,7 +151,7 @@ pub(crate) fn check_call(call: &Call) -> Option<Violation> {
 
 pub(crate) fn check_rest(rest: &Rest) -> impl Iterator<Item = Violation> {
     let amiss = [
-        (Guarantee::G5, rest.unrepaired, "copies are still missing or bad"),
+        (Guarantee::G5, rest.unrepaired, "things are still not mended"),
         (Guarantee::G6, rest.deferred, "deferred appends still wait"),
         (Guarantee::G7, rest.lost, "extents of live files are gone"),
         (Guarantee::G7, rest.garbage, "copies are kept that nothing needs"),

@@ -77,7 +77,7 @@ pub struct Rest {
     pub deferred: u64,
     /// Extents that no node has.
     pub lost: u64,
-    /// Extents and catalogs that lack a copy, or have a bad one.
+    /// Extents and catalogs that lack a copy or have a bad one, and live nodes that are suspected.
     pub unrepaired: u64,
     /// Copies of extents and of heads that no file needs, or that lie on the wrong node.
     pub garbage: u64,

@@ -29,11 +29,11 @@ use crate::{
 
 const CALLERS: usize = 8;
 const MAX_PAUSE_MS: usize = 50;
-const CALLS_IN_A_ROUND: usize = 400;
+const CALLS_IN_A_ROUND: usize = 200;
 /// Well within `id_retention`, since a round uses its ids again.
 const ROUND_LASTS: Duration = Duration::from_secs(10);
 /// Enough for every file to live through several faults.
-const LIVE_ROUNDS: usize = 10;
+const LIVE_ROUNDS: usize = 15;
 const TEND_EVERY: Duration = Duration::from_millis(100);
 const GAUGE_EVERY: Duration = Duration::from_secs(1);
 
@@ -92,9 +92,12 @@ async fn work_and_reckon(
         Workload::Jobs => 1,
         _ => CALLERS - usize::from(plan.has_jobs()),
     });
-    let calling = join_all(working.iter().map(async |caller| {
+    let calling = join_all(working.iter().enumerate().map(async |(number, caller)| {
         while goes_on() {
-            clients.step(caller).await;
+            match number {
+                1 => clients.step_available(caller).await,
+                _ => clients.step(caller).await,
+            }
             sleep(dice.millis(1..MAX_PAUSE_MS)).await;
         }
     }));

@@ -17,7 +17,7 @@ use super::{
     Fault, Plan, disks,
     network::{Conditions, End},
     nodes::{SCRUB_EVERY, VETERAN, name, names},
-    swarm::{Swarm, eventually},
+    swarm::{Swarm, eventually, summary},
 };
 use crate::{
     check::Limits,
@@ -25,7 +25,7 @@ use crate::{
     history::{Lasting, Recorder},
 };
 
-/// Every so many outages, one outlasts the longest silence that the checker allows.
+/// Every so many outages, one outlasts a call's timeout, and the silence that the checker allows.
 const LONG_EVERY: usize = 8;
 const YEAR_HOURS: i64 = 365 * 24;
 
@@ -98,7 +98,12 @@ impl<'a> Nemesis<'a> {
         let mut recovery = Duration::ZERO;
         for (number, outage) in (1..).zip(dealt(outages, &dice)) {
             let (rest, own) = (dice.millis(600..1500), Dice::new(dice.seed()));
-            let span = dice.millis(if number % LONG_EVERY == 0 { 6000..8000 } else { 1200..3000 });
+            let span = dice.millis(match outage {
+                _ if number % LONG_EVERY == 0 => 11_000..13_000,
+                // Long enough for clients to give up on a majority.
+                Outage::Halves(true) => 5000..7000,
+                _ => 1200..3000,
+            });
             let goes_on = self.wait(recovery + rest).await;
             let _turn = self.turn.lock().await;
             if !goes_on || Instant::now() >= self.ends {
@@ -328,7 +333,7 @@ impl<'a> Nemesis<'a> {
         };
         let leaving = self.take("remove a node", dice, begin).await?;
         let has_left = async || {
-            ensure!(nodes.in_use().len() == self.plan.nodes, "{:?}", peer.status().await?);
+            ensure!(nodes.in_use().len() == self.plan.nodes, "{}", summary(&peer.status().await?));
             Ok(())
         };
         self.see_through(leaving, span, has_left).await

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use dunlin::{FsckOptions, NodeStatus, Peer};
+use dunlin::{FsckOptions, NodeStatus, Peer, Status};
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -46,6 +46,17 @@ pub async fn eventually<T>(what: &str, attempt: impl AsyncFn() -> Result<T>) -> 
             done => return done,
         }
     }
+}
+
+pub fn summary(status: &Status) -> String {
+    let Status { settled, under_replicated, misplaced, deferred, .. } = status;
+    let nodes = Vec::from_iter(
+        status.nodes.iter().map(|node| format!("{} is {:?}", node.addr, node.state)),
+    );
+    format!(
+        "{}; settled: {settled}; {under_replicated} under-replicated, {misplaced} misplaced, {deferred} deferred",
+        nodes.join(", ")
+    )
 }
 
 impl<'a> Swarm<'a> {
@@ -95,7 +106,7 @@ impl<'a> Swarm<'a> {
         let is_healthy = async || {
             let status = self.peer.status().await?;
             let is_complete = status.nodes.len() == self.nodes.in_use().len();
-            ensure!(status.healthy && is_complete && status.deferred == 0, "{status:?}");
+            ensure!(status.healthy && is_complete && status.deferred == 0, "{}", summary(&status));
             let problems = self.peer.fsck(FsckOptions::default()).await?.problems;
             ensure!(problems.is_empty(), "{:?}", problems.first());
             Ok(())

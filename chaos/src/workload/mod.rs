@@ -11,7 +11,7 @@ use clap::ValueEnum;
 pub use self::caller::Caller;
 use self::{
     caller::{Errand, Reply},
-    round::{OpenAppend, Round, TAG_BYTES},
+    round::{Move, OpenAppend, Round, TAG_BYTES, WITHOUT_A_MAJORITY},
 };
 use crate::{
     dice::Dice,
@@ -73,9 +73,21 @@ impl<'a> Clients<'a> {
 
     /// Makes one call.
     pub async fn step(&self, caller: &impl Caller) {
+        self.make(self.workload.moves(), caller).await;
+    }
+
+    /// Makes a call that can do without a majority, if the workload has such. A caller that makes
+    /// no others is never held up for long, and so is there to make them when they count.
+    pub async fn step_available(&self, caller: &impl Caller) {
+        match self.workload {
+            Workload::Append | Workload::Mixed => self.make(WITHOUT_A_MAJORITY, caller).await,
+            _ => self.step(caller).await,
+        }
+    }
+
+    async fn make(&self, moves: &[(Move, usize)], caller: &impl Caller) {
         let round = self.round();
-        let errand = round.next_errand(self.workload, self.longest_delay, &self.dice);
-        self.call(caller, &round, errand).await;
+        self.call(caller, &round, round.next_errand(moves, self.longest_delay, &self.dice)).await;
     }
 
     async fn call(&self, caller: &impl Caller, round: &Round, errand: Errand) -> Reply {

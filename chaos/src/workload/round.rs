@@ -24,7 +24,7 @@ const IDS: usize = 12;
 /// Calls go to the round's log, which only grows; to one of two paths that all contend for; or to
 /// a path of their own.
 #[derive(Clone, Copy)]
-enum Move {
+pub enum Move {
     AppendToLog,
     AppendOrDefer,
     ReadLog,
@@ -40,8 +40,11 @@ enum Move {
     List,
 }
 
+pub const WITHOUT_A_MAJORITY: &[(Move, usize)] =
+    &[(Move::AppendOrDefer, 3), (Move::ReadLogOrStale, 1)];
+
 impl Workload {
-    fn moves(self) -> &'static [(Move, usize)] {
+    pub(super) fn moves(self) -> &'static [(Move, usize)] {
         use Move::*;
         match self {
             Self::Register => &[(Put, 45), (Remove, 12), (Read, 43)],
@@ -111,7 +114,12 @@ impl Round {
     }
 
     /// A slow writer dawdles for up to `longest_delay`.
-    pub fn next_errand(&self, workload: Workload, longest_delay: Duration, dice: &Dice) -> Errand {
+    pub fn next_errand(
+        &self,
+        moves: &[(Move, usize)],
+        longest_delay: Duration,
+        dice: &Dice,
+    ) -> Errand {
         let (folder, number) = (&self.folder, self.calls.replace(self.calls.get() + 1));
         let (name, turn) = (dice.pick(&["a", "b/c"]), self.unknowns.get() / UNKNOWNS_PER_PATH);
         let (contended, own) = (format!("{folder}{name}{turn}"), format!("{folder}own/{number}"));
@@ -127,7 +135,7 @@ impl Round {
         let read =
             |path| Errand { luck: [dice.seed(), dice.seed()], ..Errand::new(path, Request::Read) };
         let available = |errand| Errand { consistency: Consistency::Available, ..errand };
-        match dice.weighted(workload.moves()) {
+        match dice.weighted(moves) {
             Move::AppendToLog => {
                 // One id is one append, sent again.
                 let same = id.as_ref().map(|id| Dice::of(0, &format!("{folder}{id}")));
