@@ -3,9 +3,8 @@
 use std::{
     cell::{Cell, RefCell},
     fs::{self, File},
-    os::unix::process::ExitStatusExt,
     path::PathBuf,
-    process::Stdio,
+    process::{ExitStatus, Stdio},
     time::Duration,
 };
 
@@ -31,6 +30,7 @@ pub const SCRUB_EVERY: Duration = Duration::from_secs(10);
 /// It founds the swarm, and no fault restarts it, so that a leak would show.
 pub const VETERAN: usize = 0;
 
+const PANICKED: i32 = 101;
 /// Ends every node when the harness ends, however that does.
 const WATCHDOG: &str = "trap '' HUP; read _; kill -KILL 0";
 /// A write past the limit on a file's size then fails, and does not end the process.
@@ -141,6 +141,14 @@ impl Nodes {
         Pid::from_raw(self.slots[node].process.borrow().as_ref()?.id()? as i32)
     }
 
+    pub fn has_ended(&self, node: usize) -> bool {
+        self.exit_status(node).is_some()
+    }
+
+    fn exit_status(&self, node: usize) -> Option<ExitStatus> {
+        self.slots[node].process.borrow_mut().as_mut()?.try_wait().ok()?
+    }
+
     pub fn signal(&self, node: usize, signal: Signal) {
         self.pid(node).map(|pid| kill_process(pid, signal));
     }
@@ -177,15 +185,13 @@ impl Nodes {
     /// the swarm frees its slot, one that gave up is started again, and one that crashed is an error.
     pub async fn tend(&self) -> Result<()> {
         for (node, slot) in self.slots.iter().enumerate() {
-            let ended =
-                slot.process.borrow_mut().as_mut().map(Child::try_wait).transpose()?.flatten();
-            let Some(status) = ended else { continue };
+            let Some(status) = self.exit_status(node) else { continue };
             slot.process.take();
             if status.success() {
                 tokio::fs::remove_dir_all(self.dir(node)).await?;
                 slot.replaces.take();
                 slot.is_used.set(false);
-            } else if status.signal().is_none() && status.code() <= Some(100) {
+            } else if status.code().is_some_and(|code| code != PANICKED) {
                 self.start(node)?;
             } else {
                 bail!("{} has crashed ({status}); see {}", name(node), self.log(node).display());

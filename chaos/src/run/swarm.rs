@@ -48,7 +48,7 @@ pub async fn eventually<T>(what: &str, attempt: impl AsyncFn() -> Result<T>) -> 
     }
 }
 
-pub fn summary(status: &Status) -> String {
+fn summary(status: &Status) -> String {
     let Status { settled, under_replicated, misplaced, deferred, .. } = status;
     let nodes = Vec::from_iter(
         status.nodes.iter().map(|node| format!("{} is {:?}", node.addr, node.state)),
@@ -62,14 +62,12 @@ pub fn summary(status: &Status) -> String {
 impl<'a> Swarm<'a> {
     pub async fn found(nodes: &'a Nodes, size: usize) -> Result<Self> {
         nodes.start(VETERAN)?;
-        let peer = nodes.client().await;
-        let said = || fs::read_to_string(nodes.log(VETERAN)).unwrap_or_default();
-        let peer = match peer {
-            Err(_) if nodes.dir(VETERAN).exists() => {
-                eventually("no node came up", async || nodes.client().await).await
-            }
-            peer => peer,
+        let connect = async || match nodes.has_ended(VETERAN) {
+            true => Ok(None),
+            false => nodes.client().await.map(Some),
         };
+        let said = || fs::read_to_string(nodes.log(VETERAN)).unwrap_or_default();
+        let peer = eventually("no node came up", connect).await?;
         let peer =
             peer.with_context(|| format!("the first node did not start\n{}", said().trim()))?;
         (1..size).try_for_each(|node| nodes.start(node))?;
@@ -101,7 +99,7 @@ impl<'a> Swarm<'a> {
         Ok(())
     }
 
-    /// Waits until every node is up, and every extent has its copies.
+    /// Waits until every node is up, none is joining or leaving, and every extent has its copies.
     pub async fn await_health(&self) -> Result<()> {
         let is_healthy = async || {
             let status = self.peer.status().await?;
