@@ -14,16 +14,32 @@ pub async fn first_success<C, T, E, F>(
 where
     F: Future<Output = Result<T, E>>,
 {
+    first_success_until(candidates, |it| (attempt(it), tokio::time::sleep(patience))).await
+}
+
+/// Like [`first_success`], where each attempt comes with a future that ends the patience with it.
+pub async fn first_success_until<C, T, E, F, P>(
+    candidates: impl IntoIterator<Item = C>,
+    mut attempt: impl FnMut(C) -> (F, P),
+) -> Result<T, Vec<E>>
+where
+    F: Future<Output = Result<T, E>>,
+    P: Future<Output = ()>,
+{
     let mut candidates = candidates.into_iter();
     let mut running = FuturesUnordered::new();
     let mut errors = Vec::new();
     loop {
-        running.extend(candidates.next().map(&mut attempt));
-        match tokio::time::timeout(patience, running.next()).await {
-            Ok(Some(Ok(value))) => return Ok(value),
-            Ok(Some(Err(error))) => errors.push(error),
-            Ok(None) => return Err(errors),
-            Err(_) => {}
+        let (begun, patience) = candidates.next().map(&mut attempt).unzip();
+        running.extend(begun);
+        tokio::select! {
+            biased;
+            ended = running.next() => match ended {
+                Some(Ok(value)) => return Ok(value),
+                Some(Err(error)) => errors.push(error),
+                None => return Err(errors),
+            },
+            Some(()) = futures::future::OptionFuture::from(patience) => {}
         }
     }
 }

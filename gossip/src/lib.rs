@@ -32,7 +32,7 @@ mod transport;
 pub use catalog::{Catalog, CatalogEntry, Observer, Revision};
 pub use contact::{Address, Contact, NodeId};
 pub use env::Env;
-pub use hedge::first_success;
+pub use hedge::{first_success, first_success_until};
 pub use membership::Membership;
 pub use peers::{Liveness, Peers};
 pub use rare::Rare;

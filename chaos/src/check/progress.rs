@@ -8,6 +8,9 @@ use crate::history::{Answer, Call, History, Time};
 /// Calls retry for longer than a fault lasts, so a swarm that only waits it out shows no error.
 const MAX_SILENCE: Duration = Duration::from_secs(5);
 
+/// A call that can do without a majority waits so long for one. If it falls back sooner, it was refused.
+const FALLS_BACK_AFTER: Duration = Duration::from_millis(1800);
+
 /// The spans, in order, in which G5 promises nothing.
 pub struct Limits(Vec<(Time, Time)>);
 
@@ -49,8 +52,11 @@ pub fn check(history: &History) -> Vec<Violation> {
         let faults = history.faults.iter().filter(|f| f.began <= ended && began <= f.ended);
         Violation::new(Guarantee::G5, flaw).shown_by([what]).shown_by(faults)
     };
-    let is_served = |call: &&Call| {
-        call.error.is_none() && !matches!(call.answer, Answer::Stale(_) | Answer::Deferred { .. })
+    let is_served = |call: &&Call| match call.answer {
+        Answer::Stale(_) | Answer::Deferred { .. } => {
+            call.began.until(call.ended) >= FALLS_BACK_AFTER
+        }
+        _ => call.error.is_none(),
     };
     let mut acknowledged: Vec<_> =
         history.calls.iter().filter(|call| call.is_acknowledged()).map(|call| call.ended).collect();

@@ -149,6 +149,16 @@ fn a_swarm_that_only_waits_a_fault_out_is_rejected() {
 }
 
 #[test]
+fn a_swarm_that_falls_back_at_once_within_its_limits_is_rejected() {
+    let after = |seconds| {
+        let stale =
+            Call { ended: Time(seconds * SECOND), ..call(Request::Read, Answer::Stale(bytes(""))) };
+        broken(&History { calls: vec![stale], faults: Vec::new(), ..history(&[]) })
+    };
+    assert_eq!((after(2), after(1)), (vec![], vec![G5]));
+}
+
+#[test]
 fn a_stale_read_must_be_a_front_and_a_deferred_append_must_land() {
     let with = |stale, fate| {
         let deferred = Call { fate: Some(fate), ..append("b", Answer::Deferred { copies: 1 }) };

@@ -1,5 +1,9 @@
-use dunlin_chaos::simulate_with;
+use std::time::Duration;
+
+use dunlin_chaos::{Weather, simulate, simulate_with};
 use dunlin_placement::{Appended, Attributes, Condition, Copies, Cut, Error};
+use futures::future::try_join_all;
+use tokio::time::Instant;
 
 use crate::{SECOND, brisk};
 
@@ -62,6 +66,25 @@ fn a_deferred_append_whose_file_is_gone_is_set_aside_and_a_late_copy_brings_noth
                 .iter()
                 .all(|node| (node.work.undelivered, node.work.backlog.deferred) == (1, 0))
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn writers_of_a_hot_file_do_not_set_its_homes_against_each_other_when_all_are_slow() {
+    simulate(5, async |swarm| {
+        swarm.set_weather(Weather { jitter_ms: 100, ..Weather::default() });
+        let write = async |_| {
+            let (client, mut slowest) = (swarm.new_client().await?, Duration::ZERO);
+            for _ in 0..15 {
+                let began = Instant::now();
+                client.append("/hot", b"line\n").await?;
+                slowest = slowest.max(began.elapsed());
+            }
+            anyhow::Ok(slowest)
+        };
+        let slowest = try_join_all((0..6).map(write)).await?;
+        assert!(slowest.iter().all(|time| *time < 2 * SECOND), "{slowest:?}");
         Ok(())
     });
 }

@@ -12,7 +12,6 @@ mod joins;
 mod listing;
 mod removal;
 mod repair;
-mod run;
 mod seeds;
 #[cfg(feature = "query")]
 mod sql;

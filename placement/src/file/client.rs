@@ -15,7 +15,7 @@ use super::{
     listing,
     operation::{Change, Content, Operation, Outcome, Parcel, Refused, Upkeep},
     pages::Pages,
-    stale, watch,
+    route, stale, watch,
 };
 use crate::{
     Copies, FilePath, Result,
@@ -91,6 +91,7 @@ impl Files {
         board: &Arc<Board>,
         supervisor: &Supervisor,
     ) -> Result<()> {
+        route::serve(self);
         listing::serve(self, catalog);
         stale::serve(self, catalog, home);
         watch::serve(self, catalog, board);

@@ -8,17 +8,46 @@ use std::{
     time::Duration,
 };
 
-use dunlin_gossip::{Call, CallError, Contact, first_success};
+use dunlin_gossip::{
+    Call, CallError, Contact, Liveness, first_success, first_success_until, seam::Lane,
+};
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Files;
-use crate::{Epoch, Error, Result, Ring, ring::HOMES};
+use crate::{
+    Epoch, Error, Result, Ring,
+    ring::{HOMES, RegisterArc},
+};
 
-/// How long a node may take before the next is asked as well. It is longer than that node itself
-/// waits for a silent one, and the two together are what a frozen node costs a write.
-const PATIENCE: Duration = Duration::from_millis(400);
+/// A node that has not answered yet is asked so often whether it is still able to, and has so long
+/// to say. The two, and what the next node then waits for it, are what a frozen node costs a write.
+const CHECK_EVERY: Duration = Duration::from_millis(150);
+const CHECK_TIMEOUT: Duration = Duration::from_millis(250);
+/// How long even an able node may take before the next is asked as well. Sooner would only have
+/// two busy nodes outbid each other.
+const PATIENCE: Duration = Duration::from_millis(1500);
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// Asks whether a majority of the key's homes seem to be up from there.
+#[derive(Serialize, Deserialize)]
+struct IsAble(String);
+
+impl Call for IsAble {
+    const METHOD: &'static str = "file.able";
+    type Reply = bool;
+
+    fn lane(&self) -> Lane {
+        Lane::Probe
+    }
+}
+
+pub(super) fn serve(files: &Files) {
+    files.rpc.router.on(files, async |Files { rpc, view, .. }, IsAble(key)| {
+        let homes = view.ring().homes(RegisterArc::of(key.as_bytes()));
+        homes.is_met(|home| rpc.peers.liveness(home) == Liveness::Up)
+    });
+}
 
 /// An answer, with the ring if the caller's is out of date. That is how clients follow the swarm.
 #[derive(Serialize, Deserialize)]
@@ -63,7 +92,14 @@ impl Files {
         let (ring, sends) = (self.view.ring(), Sends::default());
         let (nodes, call) =
             (self.rpc.peers.live_first(ring.rank_for(key.as_bytes())), call(ring.epoch));
-        let answer = first_success(nodes, PATIENCE / 4, |node| self.send(node, &call, &sends));
+        let send = |node: Contact| {
+            self.rpc.peers.doubting_after(
+                CHECK_EVERY + CHECK_TIMEOUT,
+                node.id,
+                self.send(node, &call, &sends),
+            )
+        };
+        let answer = first_success(nodes, CHECK_EVERY, send);
         let answer = timeout_at(self.deadline(), answer).await.ok().and_then(Result::ok);
         answer.ok_or_else(|| Error::too_few("no node answers".into(), &sends.silent.lock()))
     }
@@ -82,10 +118,11 @@ impl Files {
             homes = ring.rank_for(key.as_bytes());
             homes.truncate(HOMES);
             let call = call(ring.epoch);
-            let send = |node| self.send(node, &call, &sends);
+            let send =
+                |node: Contact| (self.send(node.clone(), &call, &sends), self.bear_with(node, key));
             match timeout_at(
                 deadline,
-                first_success(self.rpc.peers.live_first(homes.clone()), PATIENCE, send),
+                first_success_until(self.rpc.peers.live_first(homes.clone()), send),
             )
             .await
             {
@@ -100,7 +137,7 @@ impl Files {
                 Err(_) => break,
             }
             // A send that begins at the deadline could only turn "nothing changed" into "unknown".
-            if Instant::now() + (self.timeout / 10).min(PATIENCE) >= deadline {
+            if Instant::now() + (self.timeout / 10).min(PATIENCE / 2) >= deadline {
                 break;
             }
         }
@@ -113,6 +150,20 @@ impl Files {
         Err(if sends.in_doubt.into_inner() > 0 { Error::Unknown(cause.to_string()) } else { cause })
     }
 
+    /// Returns when `node` had better not be the only one that works on a request about `key`.
+    async fn bear_with(&self, node: Contact, key: &str) {
+        let (began, check) = (Instant::now(), IsAble(key.into()));
+        loop {
+            sleep(CHECK_EVERY).await;
+            if began.elapsed() > PATIENCE
+                || self.rpc.call(&node, &check, CHECK_TIMEOUT).await != Ok(true)
+            {
+                // The next request should not wait for this node again.
+                return self.rpc.peers.missed(node.id, Instant::now());
+            }
+        }
+    }
+
     async fn send<T, C: Call<Reply = Routed<T>>>(
         &self,
         node: Contact,
@@ -120,8 +171,7 @@ impl Files {
         sends: &Sends,
     ) -> Result<T, ()> {
         sends.in_doubt.fetch_add(1, Ordering::Relaxed);
-        let reply = self.rpc.call(&node, call, CALL_TIMEOUT);
-        let reply = self.rpc.peers.doubting_after(PATIENCE, node.id, reply).await;
+        let reply = self.rpc.call(&node, call, CALL_TIMEOUT).await;
         let had_no_effect = match reply {
             Ok(Routed { answer, newer_ring }) => {
                 if let Some(ring) = newer_ring {

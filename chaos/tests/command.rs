@@ -1,4 +1,7 @@
-//! The `dunlin-chaos` command, on real processes.
+//! The `dunlin-chaos` command, on real processes. It is a binary of its own, so that no other test
+//! starves the swarm whose progress is being judged.
+
+#![allow(clippy::unwrap_used)]
 
 use std::{
     fs,
