@@ -71,6 +71,12 @@ impl Outlook {
         able
     }
 
+    /// Whether `group` would not belong on `node` if those that are full had room.
+    pub fn stands_in_for_the_full(&self, node: NodeId, group: Group) -> bool {
+        let full = Vec::from_iter(self.full.iter().copied());
+        !full.is_empty() && self.wanted(group, &full).iter().all(|member| member.id() != node)
+    }
+
     /// Whether `holders` are all that G1 asks for.
     pub fn suffice(&self, group: Group, holders: &[NodeId]) -> bool {
         let candidates = || self.ring.members.iter().filter(|node| node.takes_extents());

@@ -68,7 +68,7 @@ pub struct Repair {
     full_since: BTreeMap<NodeId, Instant>,
     /// Groups that grew during the last turn. Their writers get one more to place the other copies.
     grown: BTreeSet<Group>,
-    /// Groups that belong on a silent node, and when to ask again even if it stays so.
+    /// Groups that belong on a silent or a full node, and when to ask again even if it stays so.
     unconfirmed: (BTreeSet<Group>, Option<Instant>),
     needs: BTreeMap<Group, Need>,
 }
@@ -89,7 +89,9 @@ impl Chore for Repair {
                     Comparison::Different => different.push(group),
                     _ => _ = self.needs.remove(&group),
                 }
-                if comparison == Comparison::Unconfirmed {
+                if comparison == Comparison::Unconfirmed
+                    || outlook.stands_in_for_the_full(node.id, group)
+                {
                     self.unconfirmed.0.insert(group);
                 }
             }
@@ -111,6 +113,9 @@ impl Chore for Repair {
             self.repair(node, &groups).await;
             let (outlook, attempts) = (self.outlook(node), some[0].1.attempts + 1);
             self.note(node, &groups, &outlook.examine(node, &groups).await, attempts);
+            self.unconfirmed
+                .0
+                .extend(groups.iter().filter(|it| outlook.stands_in_for_the_full(node.id, **it)));
             self.report(node, &outlook);
             // The swarm may have changed, and something more urgent come up.
             if began.elapsed() > 2 * TURN_EVERY {
