@@ -64,7 +64,10 @@ pub fn check(history: &History) -> Vec<Violation> {
     let judge = |call: &Call| {
         let (began, waited) = (call.began, call.began.plus(MAX_SILENCE));
         let next = acknowledged.get(acknowledged.partition_point(|time| *time < began));
-        let is_silent = call.is_write() && waited < call.ended && next.is_none_or(|n| waited < *n);
+        let is_silent = call.is_write()
+            && !call.dawdled
+            && waited < call.ended
+            && next.is_none_or(|n| waited < *n);
         let flaw = if !is_served(&call) && limits.held(began, call.ended) {
             "a call failed while the swarm was within its limits".into()
         } else if is_silent && limits.held(began, waited) {

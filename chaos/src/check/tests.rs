@@ -141,11 +141,14 @@ fn a_swarm_that_refuses_within_its_limits_is_rejected() {
 
 #[test]
 fn a_swarm_that_only_waits_a_fault_out_is_rejected() {
-    let lasting = |seconds| {
-        let slow = Call { ended: Time(seconds * SECOND), ..append("a", written(1, 0)) };
+    let lasting = |seconds, dawdled| {
+        let slow = Call { dawdled, ended: Time(seconds * SECOND), ..append("a", written(1, 0)) };
         broken(&History { calls: vec![slow], faults: vec![fault(0, 6, &[1])], ..history(&[]) })
     };
-    assert_eq!((lasting(4), lasting(6)), (vec![], vec![G5]));
+    assert_eq!(
+        [lasting(4, false), lasting(6, true), lasting(6, false)],
+        [vec![], vec![], vec![G5]]
+    );
 }
 
 #[test]

@@ -17,6 +17,9 @@ pub struct Call {
     /// Why the answer says less than was asked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// The writer has waited on purpose, between its bytes and their commit.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub dawdled: bool,
     /// What the harness saw on the disks when a write was acknowledged, if it looked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub disks: Option<Disks>,
@@ -108,7 +111,8 @@ pub enum Fate {
 impl Call {
     pub fn new(began: Time, ended: Time, path: &str, request: Request, answer: Answer) -> Self {
         let path = path.into();
-        Self { began, ended, path, request, answer, error: None, disks: None, fate: None }
+        let (error, dawdled, disks, fate) = Default::default();
+        Self { began, ended, path, request, answer, error, dawdled, disks, fate }
     }
 
     pub fn is_write(&self) -> bool {

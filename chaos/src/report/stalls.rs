@@ -12,7 +12,7 @@ use crate::{
 
 /// The longest that any one write waited, from when `fault` began. `None` if none was made.
 pub fn after(fault: &Fault, history: &History) -> Option<Duration> {
-    let writes = history.calls.iter().filter(|call| call.is_write());
+    let writes = history.calls.iter().filter(|call| call.is_write() && !call.dawdled);
     let meanwhile = writes.filter(|call| call.began <= fault.ended && fault.began <= call.ended);
     meanwhile.map(|call| call.began.max(fault.began).until(call.ended)).max()
 }

@@ -95,6 +95,7 @@ impl<'a> Clients<'a> {
         let tag = errand.bytes.get(..TAG_BYTES).unwrap_or_default().to_vec();
         let (began, repeats) = (self.recorder.now(), caller.repeats());
         let mut call = Call::new(began, began, &path, request, Answer::Refused);
+        call.dawdled = !errand.delay.is_zero();
         if call.is_write() {
             round.paths.borrow_mut().insert(path);
         }

@@ -5,6 +5,7 @@ use dunlin_chaos::{Guarantee, Options, Run, run_seed, shrink, sweep};
 /// Each has failed at some time. Every change of the code deals a seed's luck anew, so a bug that
 /// one has found has a scenario as well.
 const ONCE_FAILED: [u64; 5] = [58, 239, 767, 878, 879];
+const ONCE_FAILED_WITH_JOBS: [u64; 2] = [707, 804];
 
 fn assert_passes(run: &Run) {
     if let Some(violation) = &run.violation {
@@ -30,7 +31,10 @@ fn the_guarantees_hold_on_a_fixed_share_of_seeds_and_each_is_put_to_the_test() {
 
 #[test]
 fn the_seeds_that_once_failed_pass() {
-    ONCE_FAILED.iter().for_each(|seed| assert_passes(&run_seed(*seed, &Options::default())));
+    let mut options = Options::default();
+    ONCE_FAILED.iter().for_each(|seed| assert_passes(&run_seed(*seed, &options)));
+    options.runs_jobs = true;
+    ONCE_FAILED_WITH_JOBS.iter().for_each(|seed| assert_passes(&run_seed(*seed, &options)));
 }
 
 #[test]
