@@ -1,6 +1,6 @@
 //! The things that go wrong in a simulated swarm while its clients work.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 use anyhow::Result;
 use dunlin_placement::Standing;
@@ -16,6 +16,10 @@ use crate::{
 const YEAR_MS: i64 = 365 * 24 * 3600 * 1000;
 const MAX_JOINS: usize = 4;
 const MIN_FAULTS: usize = 5;
+/// Long enough for leases to run out, and for tombstones to be purged.
+const EXILE_MS: Range<usize> = 20_000..70_000;
+/// At a quicker pace the clients would be done before an exile had any effect.
+const EXILE_FROM_PACE_MS: usize = 600;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Blow {
@@ -24,6 +28,7 @@ enum Blow {
     Reboot,
     RebootAll,
     Partition,
+    Exile,
     Weather,
     Join,
     FailingDisk,
@@ -37,12 +42,13 @@ enum Blow {
 }
 
 /// Each with how often it comes, in a seed that has it at all.
-const BLOWS: [(Blow, usize); 14] = [
+const BLOWS: [(Blow, usize); 15] = [
     (Blow::Kill, 10),
     (Blow::PowerCut, 10),
     (Blow::Reboot, 6),
     (Blow::RebootAll, 5),
     (Blow::Partition, 12),
+    (Blow::Exile, 5),
     (Blow::Weather, 12),
     (Blow::Join, 8),
     (Blow::FailingDisk, 6),
@@ -149,6 +155,7 @@ impl<'a> Nemesis<'a> {
         let taste = Dice::of(self.seed, "blows");
         let favour = |(blow, weight)| match blow {
             Blow::Kill => (blow, weight),
+            Blow::Exile if pace_ms < EXILE_FROM_PACE_MS => (blow, 0),
             _ => (blow, weight * taste.pick(&[0, 1, 1, 3])),
         };
         let mut blows = BLOWS.map(favour).to_vec();
@@ -159,13 +166,17 @@ impl<'a> Nemesis<'a> {
             let Some(dice) = self.dice(step, is_over()) else { break };
             sleep(dice.millis(1..gap_ms)).await;
             let blow = dice.weighted(&blows);
-            let Some(detail) = (!self.skips(step)).then(|| self.strike(blow, &dice)).flatten()
-            else {
-                continue;
-            };
-            self.note(step, &detail);
-            if blow != Blow::Mend {
-                self.pile_up(&format!("{blow:?}"), detail, matches!(blow, Blow::Rot | Blow::Wipe));
+            let hold = if blow == Blow::Exile { dice.millis(EXILE_MS) } else { Duration::ZERO };
+            if let Some(detail) = (!self.skips(step)).then(|| self.strike(blow, &dice)).flatten() {
+                self.note(step, &detail);
+                if blow != Blow::Mend {
+                    let loses_data = matches!(blow, Blow::Rot | Blow::Wipe);
+                    self.pile_up(&format!("{blow:?}"), detail, loses_data);
+                }
+            }
+            if !hold.is_zero() {
+                sleep(hold).await;
+                self.swarm.heal();
             }
         }
     }
@@ -200,6 +211,13 @@ impl<'a> Nemesis<'a> {
                 "cut all power, and start every node".into()
             }
             Blow::Partition => self.partition(dice),
+            Blow::Exile => {
+                self.relent();
+                let mut exiles = vec![node];
+                exiles.extend((swarm.size()..swarm.addresses().len()).filter(|_| dice.chance(0.3)));
+                swarm.isolate(&exiles);
+                format!("mend everything, and cut off peers {exiles:?} for long")
+            }
             Blow::Weather => {
                 let weather = Weather {
                     loss: dice.pick(&[0.0, 0.01, 0.1]),
