@@ -88,3 +88,29 @@ fn writers_of_a_hot_file_do_not_set_its_homes_against_each_other_when_all_are_sl
         Ok(())
     });
 }
+
+#[test]
+fn readers_and_a_joiner_do_not_duel_with_the_writers_of_hot_files_when_all_are_slow() {
+    simulate(5, async |swarm| {
+        let (mut clients, began) = (Vec::new(), Instant::now());
+        for number in 0..18 {
+            swarm.put(&format!("/hot/{}", number % 6), b"").await?;
+            clients.push(swarm.new_client().await?);
+        }
+        swarm.set_weather(Weather { jitter_ms: 200, ..Weather::default() });
+        let joiner = swarm.add_node();
+        let work = async |number: usize| {
+            let path = format!("/hot/{}", number % 6);
+            while began.elapsed() < 40 * SECOND {
+                match number / 6 {
+                    0 => drop(clients[number].snapshot(&path).await?),
+                    _ => drop(clients[number].append(&path, b"line\n").await?),
+                }
+            }
+            anyhow::Ok(())
+        };
+        try_join_all((0..18).map(work)).await?;
+        assert!(swarm.peer(joiner).is_some(), "it has not joined");
+        Ok(())
+    });
+}

@@ -15,7 +15,8 @@ use super::{
     listing,
     operation::{Change, Content, Operation, Outcome, Parcel, Refused, Upkeep},
     pages::Pages,
-    route, stale, watch,
+    route::{self, Latency},
+    stale, watch,
 };
 use crate::{
     Copies, FilePath, Result,
@@ -66,6 +67,7 @@ pub struct Files {
     seen: Arc<Mutex<BTreeMap<FilePath, (Seen, Instant)>>>,
     /// Gives up once every home has been tried twice.
     pub(super) is_impatient: bool,
+    pub(super) latency: Latency,
 }
 
 impl Files {
@@ -79,6 +81,7 @@ impl Files {
             extents,
             timeout,
             seen: Arc::default(),
+            latency: Latency::default(),
             is_impatient: false,
         }
     }

@@ -28,6 +28,24 @@ const CHECK_TIMEOUT: Duration = Duration::from_millis(250);
 /// two busy nodes outbid each other.
 const PATIENCE: Duration = Duration::from_millis(1500);
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_LATENCY: Duration = Duration::from_secs(1);
+
+/// How long this peer's requests have lately taken. When all are slow, a slow node is no sign of a
+/// fault, and asking a second would only make the swarm slower still.
+#[derive(Clone, Default)]
+pub(super) struct Latency(Arc<parking_lot::Mutex<Duration>>);
+
+impl Latency {
+    /// No single request lifts it past [`CHECK_TIMEOUT`].
+    fn note(&self, taken: Duration) {
+        let mut usual = self.0.lock();
+        *usual = (*usual * 3 + taken.min(MAX_LATENCY)) / 4;
+    }
+
+    fn usual(&self) -> Duration {
+        *self.0.lock()
+    }
+}
 
 /// Asks whether a majority of the key's homes seem to be up from there.
 #[derive(Serialize, Deserialize)]
@@ -155,8 +173,9 @@ impl Files {
         let (began, check) = (Instant::now(), IsAble(key.into()));
         loop {
             sleep(CHECK_EVERY).await;
-            if began.elapsed() > PATIENCE
-                || self.rpc.call(&node, &check, CHECK_TIMEOUT).await != Ok(true)
+            let usual = self.latency.usual();
+            if began.elapsed() > PATIENCE.max(usual * 6)
+                || self.rpc.call(&node, &check, CHECK_TIMEOUT.max(usual)).await != Ok(true)
             {
                 // The next request should not wait for this node again.
                 return self.rpc.peers.missed(node.id, Instant::now());
@@ -171,14 +190,17 @@ impl Files {
         sends: &Sends,
     ) -> Result<T, ()> {
         sends.in_doubt.fetch_add(1, Ordering::Relaxed);
-        let reply = self.rpc.call(&node, call, CALL_TIMEOUT).await;
+        let (began, reply) = (Instant::now(), self.rpc.call(&node, call, CALL_TIMEOUT).await);
         let had_no_effect = match reply {
             Ok(Routed { answer, newer_ring }) => {
                 if let Some(ring) = newer_ring {
                     self.view.adopt(ring).await.ok();
                 }
                 let error = match answer {
-                    Ok(answer) => return Ok(answer),
+                    Ok(answer) => {
+                        self.latency.note(began.elapsed());
+                        return Ok(answer);
+                    }
                     Err(error) => error,
                 };
                 let had_no_effect = !matches!(error, Error::Unknown(_));

@@ -28,10 +28,13 @@ use crate::{
 };
 
 /// How long rival proposers are fought before the caller is told.
-const CONTENTION_PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const CONTENTION_PATIENCE: Duration = Duration::from_secs(5);
+/// The longest wait for a rival to finish, on top of the usual back-off.
+const MAX_YIELD: Duration = Duration::from_secs(2);
 /// How long a chosen value waits for its third copy or its second zone.
 const SPREAD_PATIENCE: Duration = Duration::from_millis(250);
-/// How long a read waits for more homes to agree before it takes the full round.
+/// How long a read waits for more homes to agree before it takes the full round, which may outbid
+/// a writer. If a quorum has taken longer than this to answer, so may the others.
 pub(super) const AGREEMENT_PATIENCE: Duration = Duration::from_millis(20);
 
 /// Two clocks that differ by more than this wait for a third.
@@ -86,7 +89,8 @@ pub struct Prepared {
 /// Paces the attempts at one change, and bounds them.
 pub struct Attempts<'a> {
     registers: &'a Registers,
-    began: Instant,
+    deadline: Instant,
+    last_began: Instant,
     count: u32,
 }
 
@@ -99,13 +103,17 @@ impl Attempts<'_> {
             }
             Setback::NewerRing => {}
         }
-        if self.began.elapsed() > CONTENTION_PATIENCE {
+        if Instant::now() > self.deadline {
             return Err(Error::Unavailable("other nodes kept changing it at the same time".into()));
         }
         if self.count > 0 {
-            self.registers.rpc.env.back_off(self.count).await;
+            // A rival needs as long as this attempt did, however slow that is.
+            let (env, rounds) =
+                (&self.registers.rpc.env, self.last_began.elapsed() * (2 << self.count.min(2)));
+            tokio::time::sleep(rounds.min(MAX_YIELD).mul_f32(env.random())).await;
+            env.back_off(self.count).await;
         }
-        self.count += 1;
+        (self.count, self.last_began) = (self.count + 1, Instant::now());
         Ok(())
     }
 }
@@ -121,7 +129,12 @@ impl Registers {
     }
 
     pub fn attempts(&self) -> Attempts<'_> {
-        Attempts { registers: self, began: Instant::now(), count: 0 }
+        self.attempts_for(CONTENTION_PATIENCE)
+    }
+
+    fn attempts_for(&self, patience: Duration) -> Attempts<'_> {
+        let now = Instant::now();
+        Attempts { registers: self, deadline: now + patience, last_began: now, count: 0 }
     }
 
     fn canvass(&self, quorum: &Quorum, round: Round) -> Canvass<Report> {
@@ -164,7 +177,11 @@ impl Registers {
 
     /// The chosen value, at least as new as any that was chosen before this call.
     pub async fn read(&self, key: &Key) -> Result<Reading> {
-        let mut attempts = self.attempts();
+        self.read_within(CONTENTION_PATIENCE, key).await
+    }
+
+    pub(super) async fn read_within(&self, patience: Duration, key: &Key) -> Result<Reading> {
+        let mut attempts = self.attempts_for(patience);
         loop {
             match self.try_read(&self.view.ring(), key).await {
                 Ok(reading) => return Ok(reading),
@@ -194,7 +211,7 @@ impl Registers {
     }
 
     async fn try_read(&self, ring: &Arc<Ring>, key: &Key) -> Result<Reading, Setback> {
-        let quorum = key.quorum(ring);
+        let (quorum, began) = (key.quorum(ring), Instant::now());
         let mut peeks =
             self.canvass(&quorum, Round { epoch: ring.epoch, key: key.clone(), ask: Ask::Peek });
         peeks.until(|answered| quorum.is_met(answered)).await?;
@@ -204,7 +221,7 @@ impl Registers {
             })
         };
         let is_clear = |answers: &_| agreed(answers).is_some() && Clocks::of(answers).agree();
-        peeks.linger(AGREEMENT_PATIENCE, is_clear).await?;
+        peeks.linger(AGREEMENT_PATIENCE.max(began.elapsed()), is_clear).await?;
         if let Some(witness) = agreed(&peeks.answers) {
             let clocks = Clocks::of(&peeks.answers);
             let accepted = peeks.answers.remove(&witness).and_then(|report| report.accepted);

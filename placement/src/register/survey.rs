@@ -3,7 +3,10 @@
 //! Whatever was chosen is on a majority of its homes. So once a majority of every arc's homes
 //! have said what they hold, no key is missing. Listings and ring changes both rest on this.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use dunlin_gossip::{Catalog, CatalogEntry, NodeId, Revision, seam::KeyRange};
@@ -13,7 +16,7 @@ use super::{
     Key, Registers,
     canvass::{Canvass, Setback},
     home::{Gist, MAX_SURVEY_ROWS, Survey},
-    proposer::{AGREEMENT_PATIENCE, agreed},
+    proposer::{AGREEMENT_PATIENCE, CONTENTION_PATIENCE, agreed},
 };
 use crate::{
     Error, FilePath, Result, Ring, rare,
@@ -21,6 +24,8 @@ use crate::{
 };
 
 const SETTLED_AT_ONCE: usize = 64;
+/// A hot file is no reason to abandon a change of the ring, which would only meet it again.
+const HAND_OVER_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 struct Findings {
@@ -90,10 +95,19 @@ impl Registers {
     }
 
     /// Reads each register, which leaves its value on a quorum of its homes.
-    async fn settle(&self, registers: Vec<Undecided>) -> Result<Vec<CatalogEntry>> {
+    async fn settle(
+        &self,
+        registers: Vec<Undecided>,
+        patience: Duration,
+    ) -> Result<Vec<CatalogEntry>> {
         let settle = |Undecided { name, .. }| async move {
             let key = Key::Head(FilePath::of_name(&name)?);
-            Ok::<_, Error>(self.read(&key).await?.value.map(|value| value.catalog_entry(&key)))
+            Ok::<_, Error>(
+                self.read_within(patience, &key)
+                    .await?
+                    .value
+                    .map(|value| value.catalog_entry(&key)),
+            )
         };
         let settled = stream::iter(registers).map(settle).buffer_unordered(SETTLED_AT_ONCE);
         Ok(settled.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
@@ -131,7 +145,7 @@ impl Registers {
         if !undecided.is_empty() {
             rare::LISTING_SETTLED.note();
         }
-        let settled = self.settle(undecided).await?;
+        let settled = self.settle(undecided, CONTENTION_PATIENCE).await?;
         catalog.merge(settled.clone()).await.ok();
         chosen.extend(settled);
         chosen.sort();
@@ -149,7 +163,7 @@ impl Registers {
             _ => Error::Unavailable("the ring has changed again".into()),
         })?;
         findings.undecided.retain(|register| register.is_moving);
-        self.settle(findings.undecided).await?;
+        self.settle(findings.undecided, HAND_OVER_PATIENCE).await?;
         Ok(findings.rest)
     }
 }
