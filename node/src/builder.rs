@@ -43,6 +43,8 @@ pub struct Builder {
     settings: Vec<(String, String)>,
     timeout: Option<Duration>,
     programs: Programs,
+    #[cfg(feature = "query")]
+    pub(crate) facilities: dunlin_query::Facilities,
 }
 
 impl Builder {
@@ -210,7 +212,8 @@ impl Builder {
         let store = store.inspect_err(|cause| folder.note_ending(cause))?;
 
         #[cfg(feature = "query")]
-        self.programs.insert(dunlin_query::SqlProgram::NAME.into(), sql(&folder, limits)?);
+        self.programs
+            .insert(dunlin_query::SqlProgram::NAME.into(), self.sql(&store, &folder, limits)?);
         let resources = Resources {
             programs: std::mem::take(&mut self.programs),
             slots: limits.slots(),
@@ -225,7 +228,27 @@ impl Builder {
         folder.keep_card(&Card { id, listen: listen.with_port(bound.port()), removed: false })?;
         // Behind, since a restart must not wait for a majority.
         env.spawn(apply_settings(store.clone(), self.settings));
+        #[cfg(feature = "query")]
+        let running = running.over(self.facilities.folder);
         Ok(Peer::new(store, running))
+    }
+
+    #[cfg(feature = "query")]
+    fn sql(
+        &self,
+        store: &Store,
+        folder: &NodeFolder,
+        limits: Limits,
+    ) -> Result<Arc<dyn dunlin_dag::Program>, Cause> {
+        let facilities = dunlin_query::Facilities {
+            vertex_memory_bytes: (limits.memory_bytes - limits.channel_bytes())
+                / Resources::most_vertices(limits.slots()),
+            scratch: folder.scratch()?,
+            allows_programs: limits.allows_programs,
+            ..self.facilities.clone()
+        };
+        let sql = dunlin_query::SqlProgram::new(store, facilities);
+        Ok(Arc::new(sql.map_err(|error| Cause::Failed(error.to_string()))?))
     }
 
     fn entry(&self) -> Result<Option<Entry>, Cause> {
@@ -302,14 +325,6 @@ fn no_secret() -> Cause {
     Cause::Invalid(
         "the swarm secret is needed: it is the file `secret` in any node's folder".into(),
     )
-}
-
-#[cfg(feature = "query")]
-fn sql(folder: &NodeFolder, limits: Limits) -> Result<Arc<dyn dunlin_dag::Program>, Cause> {
-    let vertex_bytes =
-        (limits.memory_bytes - limits.channel_bytes()) / Resources::most_vertices(limits.slots());
-    let sql = dunlin_query::SqlProgram::new(vertex_bytes, &folder.scratch()?);
-    Ok(Arc::new(sql.map_err(|error| Cause::Failed(error.to_string()))?))
 }
 
 async fn apply_settings(store: Store, changes: Vec<(String, String)>) {

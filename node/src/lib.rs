@@ -37,9 +37,11 @@ mod writer;
 #[cfg(feature = "query")]
 pub use arrow;
 pub use bytes::Bytes;
+#[cfg(feature = "query")]
+pub use dunlin_query::{Emit, Outcome, Row, Value};
 
 #[cfg(feature = "query")]
-pub use crate::jobs::Rowset;
+pub use crate::jobs::{Rowset, Script};
 pub use crate::{
     builder::Builder,
     error::{Error, ErrorKind, Result},

@@ -16,10 +16,12 @@ pub struct Limits {
     slots: Option<usize>,
     pub max_jobs: usize,
     pub max_queued: usize,
+    #[cfg_attr(not(feature = "query"), allow(dead_code))]
+    pub allows_programs: bool,
 }
 
 impl Limits {
-    pub const NAMES: [&str; 4] = ["memory", "slots", "max_jobs", "max_queued"];
+    pub const NAMES: [&str; 5] = ["memory", "slots", "max_jobs", "max_queued", "allow_programs"];
 
     /// Half the memory of the machine, or of the container.
     pub fn of_this_machine() -> Self {
@@ -31,6 +33,7 @@ impl Limits {
             slots: None,
             max_jobs: 32,
             max_queued: 1024,
+            allows_programs: false,
         }
     }
 
@@ -56,6 +59,10 @@ impl Limits {
             "slots" => self.slots = Some(number(1, MAX_SLOTS)?),
             "max_jobs" => self.max_jobs = number(1, MAX_JOBS)?,
             "max_queued" => self.max_queued = number(0, MAX_JOBS)?,
+            "allow_programs" => {
+                self.allows_programs =
+                    value.to_lowercase().parse().map_err(|_| invalid("true or false"))?
+            }
             _ => {
                 let bytes = value.parse::<ByteSize>().ok().map(|size| size.as_u64());
                 let bytes = bytes.filter(|bytes| (MIN_MEMORY_BYTES..1 << 56).contains(bytes));

@@ -12,7 +12,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Peer {
     pub(crate) store: Store,
-    running: Arc<Running>,
+    pub(crate) running: Arc<Running>,
 }
 
 /// What a peer has started, from the first moment: dropping it ends all of that.
@@ -20,11 +20,26 @@ pub(crate) struct Running {
     pub rpc: Rpc,
     secret: Secret,
     node: std::sync::Mutex<Option<(Supervisor, Arc<NodeFolder>)>>,
+    /// Where its scripts' files are, if not in the swarm.
+    #[cfg(feature = "query")]
+    pub inputs: Option<std::path::PathBuf>,
 }
 
 impl Running {
     pub fn new(rpc: Rpc, secret: Secret) -> Self {
-        Self { rpc, secret, node: None.into() }
+        Self {
+            rpc,
+            secret,
+            node: None.into(),
+            #[cfg(feature = "query")]
+            inputs: None,
+        }
+    }
+
+    #[cfg(feature = "query")]
+    pub fn over(mut self, inputs: Option<std::path::PathBuf>) -> Self {
+        self.inputs = inputs;
+        self
     }
 
     pub fn with(mut self, supervisor: &Supervisor, folder: &Arc<NodeFolder>) -> Self {

@@ -47,6 +47,8 @@ pub struct Graph {
     /// The stages whose channels the submitter may read when the job has succeeded.
     pub results: Vec<StageId>,
     pub outputs: Vec<Output>,
+    /// The stages whose vertices name files of their own, which appear with the outputs.
+    pub naming: Vec<StageId>,
     /// The stored files that it reads.
     pub pins: Vec<Pin>,
     /// Nobody waits for it, so it has no results.
@@ -129,12 +131,13 @@ impl Graph {
 
     /// Whether it must end even if its submitter dies. Any other job exists only for its results.
     pub(crate) fn is_durable(&self) -> bool {
-        self.is_detached || !self.outputs.is_empty()
+        self.is_detached || !self.outputs.is_empty() || !self.naming.is_empty()
     }
 
     pub(crate) fn validate(&self) -> Result<(), String> {
         let vertices: usize = self.stages.iter().map(|stage| stage.vertices.len()).sum();
-        let mut named = self.outputs.iter().flat_map(|output| &output.parts).chain(&self.results);
+        let parts = self.outputs.iter().flat_map(|output| &output.parts);
+        let mut named = parts.chain(&self.results).chain(&self.naming);
         if vertices > MAX_VERTICES {
             return Err(format!(
                 "the job has {vertices} vertices, and the limit is {MAX_VERTICES}"

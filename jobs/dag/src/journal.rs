@@ -38,11 +38,13 @@ pub struct Submission {
 /// The identity of a write, and the version that it is to replace.
 pub type Terms = (Intent, Condition);
 
+pub type Write = (FilePath, Terms, Payload);
+
 /// From here on the job's answer is fixed, and whoever leads only repeats these writes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Commit {
-    /// By the graph's outputs.
-    pub writes: Vec<(Terms, Payload)>,
+    /// The graph's outputs, and then the files that vertices have named.
+    pub writes: Vec<Write>,
     pub results: Digest,
 }
 

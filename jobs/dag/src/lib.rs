@@ -40,7 +40,7 @@ use dunlin_placement::Store;
 pub use crate::{
     client::{Job, cancel, inspect, list},
     graph::{Edge, Graph, Input, JobId, Output, Reach, Stage, StageId, Vertex},
-    program::{Context, Failure, Pick, Product, Program, Programs},
+    program::{Context, Failure, NamedFile, Pick, Product, Program, Programs},
     report::{Cost, Report, StageReport, State, VertexReport, VertexState},
 };
 

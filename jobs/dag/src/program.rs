@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, io, ops::Range, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use dunlin_placement::{Cut, Error, Files, Payload, Piece, Store, Upload};
+use dunlin_placement::{Cut, Error, FilePath, Files, Payload, Piece, Store, Upload};
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
@@ -34,8 +34,17 @@ pub trait Program: Send + Sync {
 pub struct Product {
     /// Its part of its stage's output: see [`Context::upload`].
     pub output: Option<Payload>,
+    /// See [`Context::upload_to`].
+    pub files: Vec<NamedFile>,
     /// A few bytes for the submitter, such as warnings.
     pub note: Bytes,
+}
+
+/// A whole output whose path a vertex has chosen.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NamedFile {
+    pub path: FilePath,
+    pub payload: Payload,
 }
 
 /// Why a job ended without an answer.
@@ -191,8 +200,22 @@ impl Context {
         Ok(self.files().upload(path, cut).for_intent(*intent))
     }
 
+    /// For a [`NamedFile`], in a stage of [`crate::Graph::naming`]. No leader knows of it before
+    /// the vertex ends, so it is held open here, for as long as a job may take.
+    pub async fn upload_to(&self, path: &FilePath, cut: Cut) -> Result<Upload, Error> {
+        let (files, settings) = (self.files(), &self.store.ring().settings);
+        let (intent, _) = files.intend(path).await?;
+        files.hold(path, intent, settings.job_retention.max(settings.lease())).await?;
+        Ok(files.upload(path, cut).for_intent(intent))
+    }
+
     pub fn count(&self, rows: u64, cpu: Duration) {
         *self.cost.lock() += Cost { rows, cpu, ..Cost::default() };
+    }
+
+    /// For input that it has read from its node's own disk, outside the swarm.
+    pub fn count_outside(&self, bytes: u64) {
+        self.cost.lock().bytes_local += bytes;
     }
 
     fn written(&self, outcome: io::Result<()>) -> Result<(), Error> {

@@ -5,7 +5,9 @@ use datafusion::{
 };
 use dunlin_gossip::codec::DecodeError;
 
-#[derive(Debug, thiserror::Error)]
+use crate::script::Text;
+
+#[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
     Script(#[from] ScriptError),
@@ -17,7 +19,34 @@ pub enum Error {
 
 impl From<DataFusionError> for Error {
     fn from(error: DataFusionError) -> Self {
-        Self::Failed(cause(&error))
+        let error = error.iter().next().unwrap_or(&error).find_root();
+        match error {
+            DataFusionError::External(inner) => inner.downcast_ref().cloned(),
+            _ => None,
+        }
+        .unwrap_or_else(|| Self::Failed(error.message().trim().to_owned()))
+    }
+}
+
+impl From<Error> for DataFusionError {
+    fn from(error: Error) -> Self {
+        Self::External(error.into())
+    }
+}
+
+impl From<String> for Error {
+    fn from(cause: String) -> Self {
+        Self::Failed(cause)
+    }
+}
+
+impl Error {
+    /// Puts `subject` before a cause that is the user's to mend.
+    pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
+        match self {
+            Self::Failed(cause) => Self::Failed(format!("{subject}: {cause}")),
+            other => other,
+        }
     }
 }
 
@@ -39,46 +68,98 @@ impl From<DecodeError> for Error {
     }
 }
 
-/// What went wrong, without the layers that DataFusion passed it through.
-pub(crate) fn cause(error: &DataFusionError) -> String {
-    error.find_root().message().trim().to_owned()
+/// Text from a file, cut short and made safe for a terminal.
+pub(crate) fn excerpt(text: &str) -> String {
+    const SHOWN_CHARS: usize = 100;
+    let shown = |c: char| match c {
+        '\t' | '\n' | '\r' => ' ',
+        _ if c.is_control() => char::REPLACEMENT_CHARACTER,
+        _ => c,
+    };
+    text.chars().take(SHOWN_CHARS).map(shown).collect()
 }
+
+/// Where `name` stands among `names`: exactly so, or else in another letter case if only one has it.
+pub(crate) fn position_of<'a>(
+    name: &str,
+    names: impl Iterator<Item = &'a str> + Clone,
+) -> Option<usize> {
+    names.clone().position(|it| it == name).or_else(|| {
+        let name = name.to_lowercase();
+        let mut alike = names.enumerate().filter(|(_, it)| it.to_lowercase() == name);
+        alike.next().filter(|_| alike.next().is_none()).map(|(position, _)| position)
+    })
+}
+
+/// Reads "there is no `kind` `name`", and then the one that was likely meant, or else the first few.
+pub(crate) fn no_such(
+    kind: &str,
+    name: &str,
+    known: impl IntoIterator<Item = impl AsRef<str>>,
+) -> String {
+    const LISTED: usize = 20;
+    const ALIKE: f64 = 0.5;
+    let known: Vec<_> = known.into_iter().map(|it| excerpt(it.as_ref())).collect();
+    let name = excerpt(name);
+    let likeness =
+        |it: &str| strsim::normalized_damerau_levenshtein(&name.to_lowercase(), &it.to_lowercase());
+    let nearest = known.iter().rev().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let hint = match (nearest, known.len()) {
+        (None, _) => String::new(),
+        (Some(nearest), _) if likeness(nearest) >= ALIKE => format!("; did you mean `{nearest}`?"),
+        (Some(only), 1) => format!("; there is {only}"),
+        (_, ..=LISTED) => format!("; there are {}", known.join(", ")),
+        _ => format!("; there are {} and more", known[..LISTED].join(", ")),
+    };
+    format!("there is no {kind} `{name}`{hint}")
+}
+
+/// Of a long line, so many characters before the caret.
+const SHOWN_BEFORE: usize = 100;
 
 /// A mistake in a script, shown with its line and a caret.
 #[derive(Debug, Clone, thiserror::Error)]
 pub struct ScriptError {
     message: String,
+    /// Of a script that was imported.
+    file: Option<String>,
     at: Location,
     line: String,
 }
 
 impl ScriptError {
     /// Without a location, it points past the end of the script.
-    pub(crate) fn new(script: &str, at: Option<Location>, message: impl Into<String>) -> Self {
-        let lines: Vec<_> = script.trim_end().lines().collect();
+    pub(crate) fn new(script: &Text, at: Option<Location>, message: impl Into<String>) -> Self {
+        let lines = || script.text.trim_end().lines();
         let end = || {
-            Location::new(
-                lines.len().max(1) as u64,
-                lines.last().map_or(0, |last| last.chars().count()) as u64 + 1,
-            )
+            let (number, last) = lines().enumerate().last().unwrap_or_default();
+            (Location::new(number as u64 + 1, last.chars().count() as u64 + 1), last)
         };
-        let at = at.filter(|at| (1..=lines.len() as u64).contains(&at.line)).unwrap_or_else(end);
-        let line = lines.get(at.line as usize - 1).copied().unwrap_or_default().to_owned();
-        Self { message: message.into(), at, line }
+        let found = at.and_then(|at| Some((at, lines().nth((at.line as usize).checked_sub(1)?)?)));
+        let (at, line) = found.unwrap_or_else(end);
+        let hidden = (at.column as usize).saturating_sub(1 + SHOWN_BEFORE);
+        let line = line.chars().skip(hidden).take(2 * SHOWN_BEFORE).collect();
+        Self { message: message.into(), file: script.file.clone(), at, line }
+    }
+
+    /// Puts `error` at this place, unless it is the swarm's.
+    pub(crate) fn with(&self, error: DataFusionError) -> Error {
+        match error.into() {
+            Error::Failed(message) => Self { message, ..self.clone() }.into(),
+            other => other,
+        }
     }
 }
 
 impl fmt::Display for ScriptError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const SHOWN_BEFORE: usize = 100;
-        let Self { message, at, line } = self;
-        let before = at.column.saturating_sub(1) as usize;
-        let hidden = before.saturating_sub(SHOWN_BEFORE);
-        let shown: String = line.chars().skip(hidden).take(2 * SHOWN_BEFORE).collect();
+        let Self { message, file, at, line: shown } = self;
+        let before = (at.column.saturating_sub(1) as usize).min(SHOWN_BEFORE);
         // Tabs stay tabs, so that the caret lines up however wide they are shown.
         let indent: String =
-            shown.chars().take(before - hidden).map(|c| if c == '\t' { c } else { ' ' }).collect();
+            shown.chars().take(before).map(|c| if c == '\t' { c } else { ' ' }).collect();
         let gutter = " ".repeat(at.line.to_string().len());
+        file.iter().try_for_each(|file| write!(f, "{file}, "))?;
         writeln!(f, "line {}, column {}: {message}", at.line, at.column)?;
         write!(f, "  {} | {shown}\n  {gutter} | {indent}^", at.line)
     }

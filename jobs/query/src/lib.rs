@@ -2,27 +2,39 @@
 //!
 //! A script is SQL with the statements of SCOPE. Its path through this crate:
 //!
-//! 1. `script` parses it, and finds the stored files that it names.
-//! 2. `submit` takes a snapshot of each, which becomes a table, split by where its extents lie.
-//! 3. DataFusion plans and optimizes each query, with two rules of Dunlin's for joins.
-//! 4. `plan` cuts the physical plan at its exchanges. Each part is a stage of a `dunlin-dag` graph,
+//! 1. `script` parses it, and `bind` gives its names their meaning.
+//! 2. `source` makes a table of each path or glob, from snapshots of its files, which `extract` examines.
+//! 3. `plan` decides which rowsets are computed once for several readers. DataFusion optimizes each,
+//!    with two rules of Dunlin's for joins.
+//! 4. `plan` cuts the physical plans at their exchanges. Each part is a stage of a `dunlin-dag` graph,
 //!    so extractors, filters and partial aggregates run beside the data.
-//! 5. On a node, [`SqlProgram`] decodes its stage and runs one partition of it.
+//! 5. On a node, [`SqlProgram`] decodes its stage and runs one partition of it: extractors,
+//!    DataFusion's operators, `user` code and `output`ters.
 //!
 //! The script is planned once, by its submitter. Whoever leads the job sees only the graph.
 
+mod bind;
+mod bridge;
+mod cell;
 mod error;
 mod extract;
-mod format;
+mod host;
 mod ipc;
+mod options;
+mod output;
 mod plan;
 mod script;
+mod source;
 mod submit;
+mod user;
 mod vertex;
 
 pub use arrow;
+pub use cell::{Row, Value};
 pub use error::{Error, ScriptError};
-pub use format::{Encoder, Format};
-pub use script::{MAX_SCRIPT_BYTES, inputs};
-pub use submit::{Inputs, Rowset, Tables, submit};
+pub use host::Facilities;
+pub use output::{CsvStyle, Encoder, Format};
+pub use script::{MAX_SCRIPT_BYTES, defines_anything, is_complete};
+pub use submit::{Inputs, Request, Rowset, Tables, submit};
+pub use user::{Emit, Outcome, Registry};
 pub use vertex::SqlProgram;

@@ -60,14 +60,16 @@ impl Job {
                 report: JobReport::of(&report),
                 #[cfg(feature = "query")]
                 script: (
-                    super::script::public(dunlin_query::Tables::of(&self.job, &report))?,
+                    super::script::public(
+                        dunlin_query::Tables::of(&self.job, &report, &self.inputs).await,
+                    )?,
                     report,
                 ),
                 job: self,
             }),
             Err(failure) => {
                 #[cfg(feature = "query")]
-                let failure = self.inputs.explain(&self.peer.store, failure).await;
+                let failure = self.inputs.explain(failure).await;
                 Err(error_of(self.job.id(), failure))
             }
         }

@@ -1,5 +1,7 @@
 //! Scripts, graphs of Rust programs, and the jobs that both become.
 
+#[cfg(feature = "query")]
+mod code;
 mod graph;
 mod job;
 mod report;
@@ -11,7 +13,7 @@ use dunlin_dag::{Failure, JobId};
 use dunlin_placement::Error as Cause;
 
 #[cfg(feature = "query")]
-pub use self::script::Rowset;
+pub use self::script::{Rowset, Script};
 pub(crate) use self::vertex::{RustProgram, program_name};
 pub use self::{
     graph::{Edge, Graph, Stage, StageId},

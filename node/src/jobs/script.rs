@@ -7,6 +7,41 @@ use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use super::{Answer, Job};
 use crate::{Error, ErrorKind, Peer, Result, error::Doing};
 
+/// A script's text, and the values of its variables. Any string becomes one.
+///
+/// ```
+/// let script = dunlin::Script::new("DECLARE least = 1; SELECT @least;").param("least", 10);
+/// ```
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Script(query::Request);
+
+impl Script {
+    /// A script with no values given.
+    pub fn new(text: impl Into<String>) -> Self {
+        Self(query::Request { text: text.into(), ..Default::default() })
+    }
+
+    /// Gives `@name` a value, which is read as the type that its `DECLARE` has. It is never taken
+    /// for script, whatever it holds.
+    pub fn param(mut self, name: impl Into<String>, value: impl ToString) -> Self {
+        self.0.params.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// Lets it use what those scripts have named, as in a shell. They are not run again.
+    pub fn after(mut self, earlier: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.0.earlier = Some(earlier.into_iter().map(Into::into).collect());
+        self
+    }
+}
+
+impl<T: AsRef<str>> From<T> for Script {
+    fn from(text: T) -> Self {
+        Self::new(text.as_ref())
+    }
+}
+
 /// The rows of one query of a script.
 pub struct Rowset<'a> {
     answer: &'a Answer,
@@ -23,18 +58,20 @@ pub(super) fn public<T>(outcome: Result<T, query::Error>) -> Result<T> {
 
 impl Peer {
     /// Plans `script` on snapshots of its inputs, and starts it on the nodes that hold them.
-    pub async fn run(&self, script: &str) -> Result<Job> {
-        self.submit(script, false).await
+    pub async fn run(&self, script: impl Into<Script>) -> Result<Job> {
+        self.submit(script.into(), false).await
     }
 
     /// Like [`Peer::run`], but returns once the job is accepted: it then ends, whatever becomes of
     /// this peer. If its last query has no output, the rows are kept for [`crate::Jobs::watch`].
-    pub async fn run_detached(&self, script: &str) -> Result<Job> {
-        self.submit(script, true).await
+    pub async fn run_detached(&self, script: impl Into<Script>) -> Result<Job> {
+        self.submit(script.into(), true).await
     }
 
-    async fn submit(&self, script: &str, is_detached: bool) -> Result<Job> {
-        let (job, inputs) = public(query::submit(&self.store, script, is_detached).await)?;
+    async fn submit(&self, Script(request): Script, is_detached: bool) -> Result<Job> {
+        let (job, inputs) = public(
+            query::submit(&self.store, request, self.running.inputs.clone(), is_detached).await,
+        )?;
         Ok(Job { inputs, ..Job::new(self, job) })
     }
 }

@@ -189,3 +189,34 @@ pub fn real_data(name: &str) -> Option<String> {
     writeln!(std::io::stderr(), "skipped: {path} is missing").ok();
     None
 }
+
+impl Swarm {
+    pub fn sql(&self, script: &str) -> Ran {
+        self.feed(&["run", "-", "--format", "csv"], script)
+    }
+
+    /// Of the last rowset, without its header, as `a,b;c,d`.
+    #[track_caller]
+    pub fn rows(&self, script: &str) -> String {
+        self.sql(script).ok().lines().skip(1).collect::<Vec<_>>().join(";")
+    }
+
+    pub fn put(&self, path: &str, bytes: impl AsRef<[u8]>) {
+        self.feed(&["put", "-", path], bytes).ok();
+    }
+
+    /// What `jobs show --json` says of the job that `script` makes, and its rows.
+    pub fn report(&self, script: &str) -> (Value, String) {
+        let ran = self.sql(script);
+        let id = ran.stderr.lines().find_map(|line| line.strip_prefix("job ")).map(String::from);
+        let rows = ran.ok();
+        (self.run(&["jobs", "show", &id.unwrap(), "--json"]).json(), rows)
+    }
+
+    /// How many stored bytes `script` reads.
+    pub fn bytes_read(&self, script: &str, expected: &str) -> u64 {
+        let (report, rows) = self.report(script);
+        assert_eq!(rows.lines().skip(1).collect::<Vec<_>>().join(";"), expected, "{script}");
+        report["bytes_local"].as_u64().unwrap() + report["bytes_remote"].as_u64().unwrap()
+    }
+}

@@ -6,11 +6,14 @@
 mod bad_input;
 mod faults;
 mod files;
+mod formats;
 mod harness;
 mod jobs;
+mod language;
 mod library;
 mod nodes;
 mod parquet;
 mod scripts;
 mod shipping;
 mod upkeep;
+mod user_code;

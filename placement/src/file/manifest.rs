@@ -26,6 +26,16 @@ pub struct Piece {
     pub last_byte: u8,
 }
 
+impl Piece {
+    /// Stands for a stretch of a file outside the swarm, so that it can be divided like a stored
+    /// one. `name` must change whenever its bytes do.
+    pub fn outside(name: &[u8], length: u32, last_byte: u8) -> Self {
+        let mut id = [0; 16];
+        blake3::Hasher::new().update(name).finalize_xof().fill(&mut id);
+        Self { extent: ExtentId(id), start: 0, length, last_byte }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Entry {
     Piece(Piece),

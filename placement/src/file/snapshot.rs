@@ -41,6 +41,12 @@ pub struct Placed {
     pub holders: Vec<NodeId>,
 }
 
+impl Placed {
+    pub fn range(&self) -> Range<u64> {
+        self.offset..self.offset + u64::from(self.piece.length)
+    }
+}
+
 /// A stretch of a read.
 #[derive(Debug, Clone)]
 pub enum Part {

@@ -161,7 +161,8 @@ impl Upload {
         if self.filling.len() + length > self.extent_bytes { self.cut_here().await } else { Ok(()) }
     }
 
-    async fn cut_here(&mut self) -> Result<()> {
+    /// Stores what it has, so that no byte of that travels in the payload.
+    pub async fn cut_here(&mut self) -> Result<()> {
         self.check_whole()?;
         self.is_broken = true;
         let filled = std::mem::take(&mut self.filling);

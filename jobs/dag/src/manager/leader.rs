@@ -271,11 +271,13 @@ impl Leader {
             self.post.managers.loads.lock().entry(node.id).and_modify(|(load, _)| load.demand += 1);
             self.liaison(node).start(task);
         }
-        match self.schedule.outputs().filter(|_| matches!(self.phase, Phase::Computing)) {
-            Some(outputs) if outputs.is_empty() => self.succeed(None),
-            Some(outputs) => {
+        let outputs = self.schedule.outputs().filter(|_| matches!(self.phase, Phase::Computing));
+        match outputs.map(|parts| (parts, self.schedule.named_files())) {
+            Some((parts, named)) if parts.is_empty() && named.is_empty() => self.succeed(None),
+            Some((parts, named)) => {
                 (self.phase, self.turn) = (Phase::Committing, None);
-                self.errands.try_send(Errand::Commit(outputs, self.schedule.results_digest())).ok();
+                let commit = Errand::Commit(parts, named, self.schedule.results_digest());
+                self.errands.try_send(commit).ok();
             }
             None => {}
         }

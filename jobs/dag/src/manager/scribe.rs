@@ -5,7 +5,11 @@
 use std::{sync::Arc, time::Duration};
 
 use dunlin_placement::{Attributes, Cut, Error, Files, Payload, Result};
-use futures::future::{join_all, try_join_all};
+use futures::{
+    StreamExt, TryStreamExt,
+    future::{join_all, try_join_all},
+    stream,
+};
 use parking_lot::Mutex;
 use tokio::{
     sync::mpsc,
@@ -14,8 +18,8 @@ use tokio::{
 
 use super::{leader::News, member::Post};
 use crate::{
-    Failure, Graph, JobId, Output, Report,
-    journal::{Commit, Entry, Journal, Submission, Terms},
+    Failure, Graph, JobId, NamedFile, Output, Report,
+    journal::{Commit, Entry, Journal, Submission, Write},
     rare,
     task::{Completion, Digest},
 };
@@ -25,10 +29,13 @@ const WRITE_BEHIND: Duration = Duration::from_millis(250);
 /// The record of such a job is kept no longer than this: there may be thousands a minute.
 const BRIEF_RETENTION: Duration = Duration::from_secs(3600);
 const RETRY_AFTER: Duration = Duration::from_secs(3);
+const PREPARED_AT_ONCE: usize = 16;
+/// Of the outputs that were published before one that could not be.
+const NAMED_IN_AN_ERROR: usize = 20;
 
 pub enum Errand {
     /// With the parts of each output, and the digest of the results.
-    Commit(Vec<Vec<Payload>>, Digest),
+    Commit(Vec<Vec<Payload>>, Vec<NamedFile>, Digest),
     Close(Box<Report>),
 }
 
@@ -73,8 +80,8 @@ impl Scribe {
         let mut flush_at = Instant::now();
         loop {
             match timeout(WRITE_BEHIND, self.errands.recv()).await {
-                Ok(Some(Errand::Commit(parts, results))) => {
-                    let commit = Commit { writes: self.prepare(parts).await?, results };
+                Ok(Some(Errand::Commit(parts, named, results))) => {
+                    let commit = Commit { writes: self.prepare(parts, named).await?, results };
                     self.flush(Some(Entry::Committed(commit.clone()))).await?;
                     protect_at = None;
                     self.publish(commit).await?;
@@ -146,7 +153,7 @@ impl Scribe {
     }
 
     /// Joins each output's parts, and fixes the identity and the condition of its write.
-    async fn prepare(&self, parts: Vec<Vec<Payload>>) -> Result<Vec<(Terms, Payload)>> {
+    async fn prepare(&self, parts: Vec<Vec<Payload>>, named: Vec<NamedFile>) -> Result<Vec<Write>> {
         let files = self.files();
         let prepare = |(Output { path, intent, ttl, .. }, parts): (Output, Vec<Payload>)| async move {
             let attributes = Attributes { ttl, ..Attributes::default() };
@@ -156,24 +163,32 @@ impl Scribe {
                 upload.join(part).await?;
             }
             let payload = upload.finish().await?;
-            Ok((files.intend(&path).await?, payload))
+            Ok::<_, Error>((path.clone(), files.intend(&path).await?, payload))
         };
-        try_join_all(self.submission.graph.outputs.iter().cloned().zip(parts).map(prepare)).await
+        let outputs = self.submission.graph.outputs.iter().cloned().zip(parts);
+        let mut writes = try_join_all(outputs.map(prepare)).await?;
+        let prepare = |NamedFile { path, payload }| async move {
+            Ok::<_, Error>((path.clone(), files.intend(&path).await?, payload))
+        };
+        let named = stream::iter(named).map(prepare).buffered(PREPARED_AT_ONCE);
+        writes.extend(named.try_collect::<Vec<_>>().await?);
+        Ok(writes)
     }
 
     /// G8: every leader makes the same writes, and a head takes each at most once, even after the
     /// file has been removed and its tombstone purged.
     async fn publish(&self, Commit { writes, results }: Commit) -> Result<()> {
         let (mut published, mut outcome) = (Vec::new(), Ok(()));
-        for (Output { path, .. }, (terms, payload)) in
-            self.submission.graph.outputs.iter().zip(writes)
-        {
-            let Err(refusal) = self.files().put_as(terms, path, payload).await? else {
-                published.push(path.as_str());
+        for (path, terms, payload) in writes {
+            let Err(refusal) = self.files().put_as(terms, &path, payload).await? else {
+                published.push(path.to_string());
                 continue;
             };
-            let others =
-                if published.is_empty() { "no output".into() } else { published.join(", ") };
+            let others = match published.len() {
+                0 => "no output".into(),
+                ..=NAMED_IN_AN_ERROR => published.join(", "),
+                count => format!("{count} files, from {} on", published[0]),
+            };
             let tell =
                 |cause| format!("cannot publish {path}: {cause}\n  published before it: {others}");
             outcome = Err(match refusal {

@@ -24,7 +24,7 @@ use self::{
     progress::{Progress, Running},
 };
 use crate::{
-    Cost, Failure, Graph, StageId, StageReport,
+    Cost, Failure, Graph, NamedFile, StageId, StageReport,
     graph::VertexId,
     rare,
     task::{Attempt, Completion, Digest, Setback, Source, Ticket},
@@ -228,6 +228,12 @@ impl Schedule {
         };
         self.is_complete()
             .then(|| self.graph.outputs.iter().map(|output| parts(&output.parts)).collect())?
+    }
+
+    /// The files that its vertices have named.
+    pub fn named_files(&self) -> Vec<NamedFile> {
+        let stages = self.graph.naming.iter().filter_map(|it| self.stages[it.0].completions());
+        stages.flatten().flat_map(|done| done.product.files.clone()).collect()
     }
 
     pub fn results_digest(&self) -> Digest {

@@ -5,7 +5,22 @@ pub const MAX_LINE_BYTES: usize = 1 << 20;
 /// A line without its line end, or `None` if it was longer than the limit.
 pub type Line<'a> = Option<&'a [u8]>;
 
-pub struct Lines {
+/// Tells where lines end. For a format with quotes, that is not at every line feed.
+pub trait Framing {
+    /// The position of the next byte that ends one. It is shown each byte once, in order.
+    fn next_end(&mut self, bytes: &[u8]) -> Option<usize>;
+}
+
+pub struct LineFeeds;
+
+impl Framing for LineFeeds {
+    fn next_end(&mut self, bytes: &[u8]) -> Option<usize> {
+        memchr::memchr(b'\n', bytes)
+    }
+}
+
+pub struct Lines<F> {
+    pub framing: F,
     /// Where the next byte that is fed lies in the file.
     offset: u64,
     /// Lines that begin here or later are another split's.
@@ -16,14 +31,20 @@ pub struct Lines {
     begun: Vec<u8>,
 }
 
-impl Lines {
-    pub fn new(own: std::ops::Range<u64>, begins_mid_line: bool) -> Self {
+impl<F: Framing> Lines<F> {
+    pub fn new(own: std::ops::Range<u64>, begins_mid_line: bool, framing: F) -> Self {
         Self {
+            framing,
             offset: own.start,
             end: own.end,
             begun_at: (!begins_mid_line).then_some(own.start),
             begun: Vec::new(),
         }
+    }
+
+    /// Where the line begins that the next bytes belong to, unless that is another split's.
+    pub fn begun_at(&self) -> Option<u64> {
+        self.begun_at
     }
 
     /// Whether a line of this split has begun and not ended.
@@ -34,13 +55,17 @@ impl Lines {
     /// Calls `each` with the offset and bytes of every line of this split that `bytes` complete.
     pub fn feed(&mut self, bytes: &[u8], mut each: impl FnMut(u64, Line)) {
         let mut start = 0;
-        for line_end in memchr::memchr_iter(b'\n', bytes) {
-            self.end_line(&bytes[start..line_end], &mut each);
-            start = line_end + 1;
+        while let Some(length) = self.framing.next_end(&bytes[start..]) {
+            self.end_line(&bytes[start..start + length], &mut each);
+            start += length + 1;
             self.begun_at = Some(self.offset + start as u64).filter(|next| *next < self.end);
         }
         self.keep(&bytes[start..]);
         self.offset += bytes.len() as u64;
+        // At once, since it may have no end.
+        if self.begun.len() > MAX_LINE_BYTES {
+            self.finish(each);
+        }
     }
 
     /// Ends the last line, for a file that has no line end after it.
@@ -88,8 +113,11 @@ mod tests {
             if start == end {
                 break;
             }
-            let mut lines =
-                Lines::new(start as u64..end as u64, start > 0 && text[start - 1] != b'\n');
+            let mut lines = Lines::new(
+                start as u64..end as u64,
+                start > 0 && text[start - 1] != b'\n',
+                LineFeeds,
+            );
             text[start..end].chunks(chunk).for_each(|bytes| lines.feed(bytes, &mut each));
             let mut overrun = text[end..].chunks(chunk);
             while let Some(bytes) = overrun.next().filter(|_| lines.is_mid_line()) {

@@ -5,7 +5,7 @@ mod reader;
 mod split;
 
 pub use self::{
-    lines::Line,
-    reader::SplitReader,
-    split::{Share, Split, share_bytes, shares, whole},
+    lines::{Framing, Line, Lines, MAX_LINE_BYTES},
+    reader::{SplitReader, overrun_steps},
+    split::{Share, Split, share_bytes, shares, shares_of},
 };

@@ -3,7 +3,7 @@
 //! A split owns the lines that *begin* in it. So the rows never depend on where extents were cut:
 //! a split passes over the end of a line that began earlier, and reads on to finish its last.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use dunlin_gossip::NodeId;
 use dunlin_placement::{Piece, Placed, Ring};
@@ -30,11 +30,15 @@ pub struct Share {
     pub splits: Vec<Split>,
 }
 
-fn ends_a_line(placed: &Placed) -> bool {
-    placed.piece.last_byte == b'\n'
+impl Split {
+    /// Its lines are those that begin here.
+    pub fn range(&self) -> Range<u64> {
+        let start = self.pieces.first().map_or(0, |(offset, _)| *offset);
+        start..self.pieces.last().map_or(0, |(offset, piece)| offset + u64::from(piece.length))
+    }
 }
 
-fn split(file: &[Placed], own: std::ops::Range<usize>) -> Split {
+fn split(file: &[Placed], own: Range<usize>, ends_a_line: impl Fn(&Placed) -> bool) -> Split {
     let (mut overrun, mut overrun_bytes) = (Vec::new(), 0);
     for pair in file[own.end - 1..].windows(2) {
         if ends_a_line(&pair[0]) || overrun_bytes > MAX_LINE_BYTES {
@@ -60,20 +64,22 @@ pub fn share_bytes(file_bytes: u64, ring: &Ring) -> u64 {
         .max(file_bytes / MAX_SHARES)
 }
 
-/// The whole file as one share, near the holders of its first piece.
-pub fn whole(file: &[Placed]) -> Share {
-    let share = |first: &Placed| Share {
-        holders: first.holders.clone(),
-        splits: vec![split(file, 0..file.len())],
-    };
-    file.first().map(share).unwrap_or_default()
-}
-
 /// Pieces go together only if they have the same holders, so a share can move to any of those
 /// and still read nothing over the network. There is always at least one share.
 pub fn shares(file: &[Placed], share_bytes: u64) -> Vec<Share> {
+    let shares = shares_of(file, share_bytes, |_| true, |it| it.piece.last_byte == b'\n');
+    if shares.is_empty() { vec![Share::default()] } else { shares }
+}
+
+/// The shares of the pieces that are wanted.
+pub fn shares_of(
+    file: &[Placed],
+    share_bytes: u64,
+    is_wanted: impl Fn(&Placed) -> bool,
+    ends_a_line: impl Fn(&Placed) -> bool,
+) -> Vec<Share> {
     let mut by_holders = BTreeMap::<Vec<NodeId>, Vec<usize>>::new();
-    for (position, placed) in file.iter().enumerate() {
+    for (position, placed) in file.iter().enumerate().filter(|(_, placed)| is_wanted(placed)) {
         let mut holders = placed.holders.clone();
         holders.sort();
         by_holders.entry(holders).or_default().push(position);
@@ -91,9 +97,10 @@ pub fn shares(file: &[Placed], share_bytes: u64) -> Vec<Share> {
             (own, rest) =
                 rest.split_at(rest.iter().take(SHARE_PIECES).take_while(fits).count().max(1));
             let runs = own.chunk_by(|a, b| a + 1 == *b);
-            let splits = runs.map(|run| split(file, run[0]..run[0] + run.len())).collect();
+            let splits =
+                runs.map(|run| split(file, run[0]..run[0] + run.len(), &ends_a_line)).collect();
             shares.push(Share { holders: holders.clone(), splits });
         }
     }
-    if shares.is_empty() { vec![Share::default()] } else { shares }
+    shares
 }

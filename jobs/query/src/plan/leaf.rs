@@ -1,44 +1,35 @@
-//! The one operator that Dunlin adds to DataFusion: where a stage's rows come from.
+//! The operator that brings a stage its rows.
 
 use std::{fmt, sync::Arc};
 
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
 use datafusion::{
-    common::{Statistics, internal_datafusion_err, tree_node::TreeNodeRecursion},
-    error::{DataFusionError, Result},
+    common::{Statistics, tree_node::TreeNodeRecursion},
+    error::Result,
     execution::{SendableRecordBatchStream, TaskContext},
     physical_expr::{EquivalenceProperties, PhysicalExpr},
     physical_plan::{
-        DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
-        coop::make_cooperative,
-        execution_plan::{Boundedness, EmissionType, SchedulingType},
-        statistics::StatisticsArgs,
-        stream::RecordBatchStreamAdapter,
+        DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, coop::make_cooperative,
+        statistics::StatisticsArgs, stream::RecordBatchStreamAdapter,
     },
 };
 use dunlin_gossip::NodeId;
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
-use super::Plan;
+use super::{Plan, properties};
 use crate::{
-    extract::{parquet, scan::Scan},
+    extract::Scan,
     vertex::{Inputs, Sieve},
 };
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Source {
     /// With its number among the scans of its stage, by which a vertex finds its share.
-    Stored(usize, Stored, Vec<Sieve>),
+    Stored(usize, Scan, Vec<Sieve>),
     /// With the number of the stage's edge.
     Channels(usize, Deal),
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Stored {
-    Text(Scan),
-    Parquet(parquet::Scan),
 }
 
 /// How the channels that a vertex is given make up a leaf's partitions.
@@ -73,15 +64,7 @@ impl Leaf {
     /// `known` is what the operators above may rely on, such as the order of each partition.
     pub fn new(source: Source, known: EquivalenceProperties, partitions: usize) -> Self {
         let statistics = Arc::new(Statistics::new_unknown(known.schema()));
-        let partitioning = Partitioning::UnknownPartitioning(partitions);
-        let properties = PlanProperties::new(
-            known,
-            partitioning,
-            EmissionType::Incremental,
-            Boundedness::Bounded,
-        );
-        let properties = Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative));
-        Self { source, shares: Vec::new(), statistics, properties }
+        Self { source, shares: Vec::new(), statistics, properties: properties(known, partitions) }
     }
 
     pub fn scan(
@@ -111,12 +94,8 @@ impl DisplayAs for Leaf {
             .collect::<Vec<_>>()
             .join(", ");
         match &self.source {
-            Source::Stored(
-                _,
-                Stored::Text(Scan { path, .. }) | Stored::Parquet(parquet::Scan { path, .. }),
-                sieves,
-            ) => {
-                write!(f, "Extract: {path} [{columns}]")?;
+            Source::Stored(_, Scan { name, .. }, sieves) => {
+                write!(f, "Extract: {name} [{columns}]")?;
                 sieves.iter().try_for_each(|sieve| write!(f, ", sieved by input {}", sieve.input))
             }
             Source::Channels(input, _) => write!(f, "Receive: input {input} [{columns}]"),
@@ -167,16 +146,9 @@ impl ExecutionPlan for Leaf {
         partition: usize,
         task: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        let inputs = task.session_config().get_extension::<Inputs>();
-        let inputs =
-            inputs.ok_or_else(|| internal_datafusion_err!("a stage runs only in a vertex"))?;
         let batches =
-            inputs.open(&self.source, partition, self.schema(), task.session_config().batch_size());
-        let external = |error: crate::Error| DataFusionError::External(error.into());
-        let batches = RecordBatchStreamAdapter::new(
-            self.schema(),
-            batches.map_err(external)?.map_err(external),
-        );
+            Inputs::of(&task)?.open(&self.source, partition, task.session_config().batch_size())?;
+        let batches = RecordBatchStreamAdapter::new(self.schema(), batches.err_into());
         Ok(make_cooperative(Box::pin(batches)))
     }
 }

@@ -5,23 +5,35 @@ mod cut;
 mod estimate;
 mod join_order;
 pub mod leaf;
+mod nested;
 pub mod output;
+pub mod rowset;
 pub mod session;
-mod table;
+mod sharing;
 pub mod wire;
 
 use std::sync::Arc;
 
-use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
-
-pub use self::{
-    broadcast::is_right_across_vertices,
-    cut::Cutter,
-    table::{Content, FileTable},
+use datafusion::{
+    physical_expr::EquivalenceProperties,
+    physical_plan::{
+        ExecutionPlan, ExecutionPlanProperties, Partitioning, PlanProperties,
+        execution_plan::{Boundedness, EmissionType, SchedulingType},
+    },
 };
+
+pub use self::{broadcast::is_right_across_vertices, cut::Cutter};
 
 pub type Plan = Arc<dyn ExecutionPlan>;
 
 pub fn partitions(plan: &Plan) -> usize {
     plan.output_partitioning().partition_count()
+}
+
+/// Those of Dunlin's own operators. `known` is what the operators above may rely on.
+pub fn properties(known: EquivalenceProperties, partitions: usize) -> Arc<PlanProperties> {
+    let partitioning = Partitioning::UnknownPartitioning(partitions);
+    let properties =
+        PlanProperties::new(known, partitioning, EmissionType::Incremental, Boundedness::Bounded);
+    Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative))
 }

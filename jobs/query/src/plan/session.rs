@@ -7,11 +7,10 @@ use datafusion::{
         CatalogProvider, CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList,
         MemorySchemaProvider, SchemaProvider, TableProvider,
     },
-    common::{internal_err, tree_node::TreeNodeRecursion},
-    datasource::ViewTable,
+    common::tree_node::TreeNodeRecursion,
     error::Result,
-    execution::{SessionState, SessionStateBuilder},
-    logical_expr::{DdlStatement, LogicalPlan},
+    execution::{FunctionRegistry, SessionState, SessionStateBuilder},
+    logical_expr::{LogicalPlan, ScalarUDF},
     optimizer::Optimizer,
     physical_optimizer::optimizer::PhysicalOptimizer,
     prelude::{SQLOptions, SessionConfig},
@@ -19,7 +18,7 @@ use datafusion::{
 };
 use dunlin_placement::Ring;
 
-use super::{Plan, broadcast::SafeBroadcasts, estimate, join_order::OrderJoins};
+use super::{Plan, broadcast::SafeBroadcasts, estimate, join_order::OrderJoins, rowset::Rowset};
 
 const MAX_PARTITIONS: u64 = 1024;
 
@@ -80,53 +79,65 @@ impl Session {
     }
 
     pub fn define(&self, name: &str, table: Arc<dyn TableProvider>) -> Result<()> {
-        self.forget(name)?;
+        self.tables.deregister_table(name)?;
         self.tables.register_table(name.into(), table).map(drop)
     }
 
-    pub fn forget(&self, name: &str) -> Result<()> {
-        self.tables.deregister_table(name).map(drop)
+    pub fn define_function(&mut self, function: Arc<ScalarUDF>) -> Result<()> {
+        self.state.register_udf(function).map(drop)
     }
 
-    async fn logical(&self, statement: ast::Statement) -> Result<LogicalPlan> {
-        self.state.statement_to_plan(Statement::Statement(statement.into())).await
+    pub fn state(&self) -> &SessionState {
+        &self.state
     }
 
-    pub async fn create_view(&self, statement: ast::Statement) -> Result<()> {
-        let LogicalPlan::Ddl(DdlStatement::CreateView(view)) = self.logical(statement).await?
-        else {
-            return internal_err!("a view was planned as something else");
-        };
-        self.define(
-            view.name.table(),
-            Arc::new(ViewTable::new(Arc::unwrap_or_clone(view.input), None)),
-        )
-    }
-
-    pub async fn plan(&mut self, query: Box<ast::Query>) -> Result<Plan> {
-        let logical = self.logical(ast::Statement::Query(query)).await?;
+    pub async fn logical(&self, query: Box<ast::Query>) -> Result<LogicalPlan> {
+        let plan = self
+            .state
+            .statement_to_plan(Statement::Statement(ast::Statement::Query(query).into()))
+            .await?;
         // `SELECT … INTO` and `WITH … INSERT` parse as queries too.
-        SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).verify_plan(&logical)?;
-        let logical = self.state.optimize(&logical)?;
+        SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).verify_plan(&plan)?;
+        Ok(plan)
+    }
+
+    /// Settles the types of its columns.
+    pub fn analyze(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        self.state.analyzer().execute_and_check(plan, self.state.config_options(), |_, _| {})
+    }
+
+    pub fn optimize(&self, plan: &LogicalPlan) -> Result<LogicalPlan> {
+        self.state.optimize(plan)
+    }
+
+    /// With about how many bytes it scans.
+    pub(super) async fn physical(&mut self, optimized: &LogicalPlan) -> Result<(Plan, u64)> {
+        let mut bytes = 0_u64;
+        optimized.apply_with_subqueries(|node| {
+            if let LogicalPlan::TableScan(scan) = node {
+                bytes = bytes.saturating_add(
+                    estimate::bytes(scan).unwrap_or(self.ring.settings.extent_bytes.into()),
+                );
+            }
+            Ok(TreeNodeRecursion::Continue)
+        })?;
         self.state.config_mut().options_mut().execution.target_partitions =
-            self.partitions(&logical)?;
-        self.state.query_planner().create_physical_plan(&logical, &self.state).await
+            self.partitions_for(bytes);
+        Ok((self.state.query_planner().create_physical_plan(optimized, &self.state).await?, bytes))
     }
 
     /// One for a query so small that a single vertex is quickest. Otherwise rather too many than
     /// too few, since those that turn out small are merged.
-    fn partitions(&self, plan: &LogicalPlan) -> Result<usize> {
+    pub(super) fn partitions_for(&self, bytes: u64) -> usize {
         let (extent_bytes, nodes) =
             (u64::from(self.ring.settings.extent_bytes), self.ring.members.len() as u64);
-        let mut bytes = 0;
-        plan.apply_with_subqueries(|node| {
-            if let LogicalPlan::TableScan(scan) = node {
-                bytes += estimate::bytes(scan).unwrap_or(extent_bytes);
-            }
-            Ok(TreeNodeRecursion::Continue)
-        })?;
         let wanted =
             if bytes <= extent_bytes / 16 { 1 } else { (bytes / extent_bytes).max(2 * nodes) };
-        Ok(wanted.min(MAX_PARTITIONS) as usize)
+        wanted.min(MAX_PARTITIONS) as usize
+    }
+
+    /// For shuffling a rowset that has been planned.
+    pub fn partitions_of(&self, rowset: &Rowset) -> usize {
+        self.partitions_for(*rowset.scanned_bytes.lock())
     }
 }

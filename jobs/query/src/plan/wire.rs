@@ -14,6 +14,7 @@ use datafusion::{
     },
     error::Result,
     execution::TaskContext,
+    logical_expr::ScalarUDF,
     physical_expr::{
         AcrossPartitions, ConstExpr, EquivalenceProperties, PhysicalExpr, PhysicalSortExpr,
         expressions::col, scalar_subquery::ScalarSubqueryExpr,
@@ -42,16 +43,25 @@ use super::{
     leaf::{Leaf, Source},
     partitions,
 };
-use crate::ipc;
+use crate::{
+    host::Host,
+    ipc,
+    user::{ApplyExec, Declaration, Step, UserFunction},
+    vertex::Inputs,
+};
 
 type Expr = Arc<dyn PhysicalExpr>;
 
 pub fn encode(plan: Plan) -> Result<Bytes> {
-    physical_plan_to_bytes_with_extension_codec(plan, &Codec)
+    physical_plan_to_bytes_with_extension_codec(plan, &Codec(None))
 }
 
 pub fn decode(bytes: &[u8], task: &TaskContext) -> Result<Plan> {
-    physical_plan_from_bytes_with_extension_codec(bytes, task, &Codec)
+    physical_plan_from_bytes_with_extension_codec(
+        bytes,
+        task,
+        &Codec(Some(Inputs::of(task)?.host.clone())),
+    )
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,6 +71,7 @@ enum Operator {
         partitions: usize,
         known: Known,
     },
+    Apply(Step),
     RecursiveQuery {
         name: String,
         is_distinct: bool,
@@ -87,7 +98,7 @@ impl Known {
         let encode = |expr: &Expr| {
             let has_subquery = expr.exists(|part| Ok(part.is::<ScalarSubqueryExpr>())).ok()?;
             Some(
-                serialize_physical_expr(expr, &Codec)
+                serialize_physical_expr(expr, &Codec(None))
                     .ok()
                     .filter(|_| !has_subquery)?
                     .encode_to_vec(),
@@ -114,11 +125,16 @@ impl Known {
         }
     }
 
-    fn about(self, schema: SchemaRef, task: &TaskContext) -> Result<EquivalenceProperties> {
+    fn about(
+        self,
+        schema: SchemaRef,
+        task: &TaskContext,
+        codec: &Codec,
+    ) -> Result<EquivalenceProperties> {
         let decode = |bytes: &Vec<u8>| {
             let node = PhysicalExprNode::decode(&bytes[..])
                 .map_err(|error| internal_datafusion_err!("{error}"))?;
-            parse_physical_expr(&node, task, &schema, &Codec)
+            parse_physical_expr(&node, task, &schema, codec)
         };
         let mut known = EquivalenceProperties::new(schema.clone());
         for pair in self.equal.iter().flat_map(|class| class.windows(2)) {
@@ -159,10 +175,28 @@ pub fn with_whole_work_table(query: &RecursiveQueryExec) -> Result<Plan> {
     Ok(Arc::new(RecursiveQueryExec::try_new(name.into(), whole, first, next, query.is_distinct())?))
 }
 
-#[derive(Debug)]
-struct Codec;
+/// With the host that the functions which it decodes are to run on.
+struct Codec(Option<Arc<Host>>);
+
+impl std::fmt::Debug for Codec {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Codec")
+    }
+}
 
 impl PhysicalExtensionCodec for Codec {
+    fn try_encode_udf(&self, function: &ScalarUDF, bytes: &mut Vec<u8>) -> Result<()> {
+        if let Some(UserFunction { declaration, .. }) = function.inner().downcast_ref() {
+            bytes.extend(codec::encode(declaration));
+        }
+        Ok(())
+    }
+
+    fn try_decode_udf(&self, _: &str, bytes: &[u8]) -> Result<Arc<ScalarUDF>> {
+        let declaration: Declaration = codec::decode(bytes).map_err(std::io::Error::from)?;
+        Ok(declaration.function(self.0.clone())?)
+    }
+
     fn try_encode(
         &self,
         plan: Plan,
@@ -172,6 +206,8 @@ impl PhysicalExtensionCodec for Codec {
         let operator = if let Some(Leaf { source, .. }) = plan.downcast_ref() {
             let known = Known::of(plan.equivalence_properties());
             Operator::Leaf { source: source.clone(), partitions: partitions(&plan), known }
+        } else if let Some(ApplyExec { step, .. }) = plan.downcast_ref() {
+            Operator::Apply(step.clone())
         } else if let Some(query) = plan.downcast_ref::<RecursiveQueryExec>() {
             Operator::RecursiveQuery { name: query.name().into(), is_distinct: query.is_distinct() }
         } else if let Some(table) = plan.downcast_ref::<WorkTableExec>() {
@@ -198,7 +234,7 @@ impl PhysicalExtensionCodec for Codec {
         let schema = ipc::decode_schema(&schema)?;
         Ok(match (operator, inputs) {
             (Operator::Leaf { source, partitions, known }, _) => {
-                Arc::new(Leaf::new(source, known.about(schema, task)?, partitions))
+                Arc::new(Leaf::new(source, known.about(schema, task, self)?, partitions))
             }
             (Operator::WorkTable { name }, _) => Arc::new(WorkTableExec::new(name, schema, None)?),
             (Operator::RecursiveQuery { name, is_distinct }, [first, next]) => {
@@ -210,8 +246,9 @@ impl PhysicalExtensionCodec for Codec {
                     is_distinct,
                 )?)
             }
-            (Operator::RecursiveQuery { .. }, _) => {
-                return Err(internal_datafusion_err!("a recursion has two terms"));
+            (Operator::Apply(step), [input]) => ApplyExec::over(input.clone(), step, schema),
+            _ => {
+                return Err(internal_datafusion_err!("an operator has the wrong number of inputs"));
             }
         })
     }

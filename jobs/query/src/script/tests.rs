@@ -2,8 +2,11 @@ use proptest::{collection::vec, prelude::*, sample::select};
 
 use super::*;
 
-fn paths(script: &str) -> Vec<String> {
-    parse(script).unwrap().inputs.iter().map(|input| input.path.to_string()).collect()
+fn parse(script: &str) -> Result<Vec<Statement>, ScriptError> {
+    let text = Text::new(script, None);
+    let statements =
+        text.outline().and_then(|it| it.statements.into_iter().map(Statement::parse).collect());
+    statements.map_err(|mistake| text.blame(mistake))
 }
 
 fn mistake(script: &str) -> String {
@@ -11,35 +14,34 @@ fn mistake(script: &str) -> String {
 }
 
 #[test]
-fn quoted_names_after_from_and_join_are_paths_and_no_others_are() {
-    assert_eq!(
-        paths(r#"select * from "a" using logextractor x join 'b.log' y using (client)"#),
-        ["/a", "/b.log"]
-    );
-    assert_eq!(
-        paths(r#"SELECT * FROM "a" AS x USING LineExtractor(on_error = 'skip'), "/b.log""#),
-        ["/a", "/b.log"]
-    );
-    assert_eq!(
-        paths(r#"SELECT EXTRACT(year FROM "time"), 1 IS DISTINCT FROM "bytes" FROM "a.log""#),
-        ["/a.log"]
-    );
-    assert_eq!(
-        paths(r#"WITH "Hits" AS (SELECT * FROM "a.log"), b AS (FROM "Hits") SELECT * FROM B"#),
-        ["/a.log"]
-    );
+fn using_belongs_to_the_path_before_it_unless_it_is_a_joins() {
+    let script = r#"FROM "a", "b" USING X JOIN 'c' AS "d" USING Y('p', q = 1) USING (k)"#;
+    let [Statement::Rowset(None, Recipe::Query(sql))] = &parse(script).unwrap()[..] else {
+        panic!("a query is expected")
+    };
+    let usings: Vec<_> =
+        sql.usings.iter().map(|(at, using)| (at.column, using.name.text.as_str())).collect();
+    assert_eq!(usings, [(11, "X"), (28, "Y")]);
 }
 
 #[test]
-fn an_output_takes_the_query_before_it_and_its_format_from_its_extension() {
-    let steps =
-        parse("SELECT 1; SELECT 2;; OUTPUT TO \"a.result\"; -- both\noutput to 'b.JSON'").unwrap();
-    let formats = |(_, step): &(_, Step)| match step {
-        Step::Query(_, outputs) => outputs.iter().map(|output| output.1).collect(),
-        _ => panic!("a query is expected"),
-    };
-    let formats: Vec<Vec<_>> = steps.steps.iter().map(formats).collect();
-    assert_eq!(formats, [vec![], vec![Format::Csv, Format::Json]]);
+fn lua_is_cut_out_wherever_it_stands_and_its_marks_mean_nothing_in_quotes_or_comments() {
+    let script =
+        "SELECT '#LUA'; -- #LUA\n#lua\nx = 'it\\'s' -- ;\n#ENDLUA SELECT 2 #LUA y = 1 #ENDLUA";
+    let Outline { lua, statements } = Text::new(script, None).outline().unwrap();
+    let blocks: Vec<_> = lua.iter().map(|it| (it.first_line, it.source.trim())).collect();
+    assert_eq!(blocks, [(2, "x = 'it\\'s' -- ;"), (4, "y = 1")]);
+    assert_eq!((statements.len(), statements[1][0].span.start), (2, Location::new(4, 9)));
+}
+
+#[test]
+fn a_shell_waits_for_a_semicolon_outside_quotes_comments_and_lua() {
+    for complete in ["", "SELECT 1;", "SELECT 1; -- done", "#LUA\nx = 1\n#ENDLUA\n"] {
+        assert!(is_complete(complete), "{complete}");
+    }
+    for open in ["SELECT 1", "SELECT ';", "SELECT 1 -- ;", "#LUA\nx = 1;", "SELECT 1; /*"] {
+        assert!(!is_complete(open), "{open}");
+    }
 }
 
 #[test]
@@ -53,67 +55,64 @@ fn a_typo_is_shown_with_its_line_and_a_caret() {
 #[test]
 fn each_mistake_names_its_cause_and_its_place() {
     for (script, start) in [
-        (
-            "SELEC 1",
-            "line 1, column 1: expected SELECT, OUTPUT, CREATE VIEW or EXPLAIN, found `SELEC`",
-        ),
-        (
-            "  ",
-            "line 1, column 1: expected SELECT, OUTPUT, CREATE VIEW or EXPLAIN, but the script ends",
-        ),
+        ("SELEC 1", "line 1, column 1: expected a statement, such as SELECT"),
         ("SELECT (1\n", "line 1, column 10: expected ), but the script ends"),
         ("SELECT 'é', 'oops", "line 1, column 13: Unterminated string"),
-        (
-            "SELECT * FROM search.log",
-            "line 1, column 15: there is no table `search.log`; a path goes in quotes",
-        ),
-        (
-            "SELECT * FROM \"a\" USING LogExtracter",
-            "line 1, column 25: there is no extractor `LogExtracter`",
-        ),
-        (
-            "SELECT * FROM \"a\" USING LogExtractor(x = 'y')",
-            "line 1, column 38: there is no option `x`",
-        ),
-        ("SELECT 1; FROM 'a' USING Nothing", "line 1, column 26: there is no extractor `Nothing`"),
-        ("SELECT 1; FROM '/'; SELECT 2", "line 1, column 16: the path is empty"),
-        ("CREATE TABLE a (x INT)", "line 1, column 1: only a view can be created"),
-        (
-            "CREATE VIEW a AS SELECT 1; DROP VIEW A; FROM a",
-            "line 1, column 46: there is no table `a`",
-        ),
-        (
-            "CREATE VIEW a AS SELECT 1; CREATE VIEW a AS SELECT 2",
-            "line 1, column 28: there is a view `a`",
-        ),
-        ("OUTPUT TO \"a\"", "line 1, column 1: OUTPUT must follow a SELECT"),
+        ("CREATE TABLE a (x INT)", "line 1, column 1: only a view or a function can be created"),
         ("SELECT 1; OUTPUT TO a", "line 1, column 21: expected a path in quotes"),
+        ("COPY (SELECT 1) TO '/tmp/x'", "line 1, column 1: expected a statement"),
         (
-            "SELECT 1; OUTPUT TO 'a'; OUTPUT TO '/a'",
-            "line 1, column 36: the script already writes /a",
+            "EXTRACT a:strng FROM 'f'",
+            "line 1, column 11: there is no type `strng`; did you mean `string`?",
         ),
-        ("SELECT 1; OUTPUT TO '/.dunlin/x'", "line 1, column 21: paths under /.dunlin/"),
-        ("COPY (SELECT 1) TO '/tmp/x'", "line 1, column 1: expected SELECT, OUTPUT"),
+        ("EXTRACT a:long, a:long FROM 'f'", "line 1, column 17: `a` is named twice"),
+        ("REDUCE a USING f", "line 1, column 10: expected ON, found `USING`"),
+        ("COMBINE a WITH b ON a.k = c.k USING f", "line 1, column 27: there is no side `c`"),
+        ("COMBINE a WITH b ON k USING f;", "line 1, column 30: expected PRODUCE"),
+        ("SELECT 1;\n #LUA x = 1", "line 2, column 2: this block has no #ENDLUA"),
     ] {
         assert!(mistake(script).starts_with(start), "{script:?} gave {}", mistake(script));
     }
-    assert!(
-        mistake(&format!("SELECT {}1{}", "(".repeat(500), ")".repeat(500)))
-            .contains("nested too deeply")
-    );
+    for deep in [
+        format!("SELECT {}1{}", "(".repeat(500), ")".repeat(500)),
+        format!("SELECT 1{}", "+1".repeat(100_000)),
+        format!("SELECT 1, 2{}", " UNION SELECT 1, 2".repeat(10_000)),
+        format!("EXTRACT a:{}", "{a:".repeat(10_000)),
+    ] {
+        assert!(mistake(&deep).contains("nested too deeply"), "{}", mistake(&deep));
+    }
 }
+
+const WORDS: &str = "SELECT * FROM \"a.log\" USING LogExtractor ( ) = 'x' ; , . : { } [ ] OUTPUT TO \n a b 1 @v DECLARE EXTRACT \
+    long decimal PROCESS REDUCE COMBINE WITH ON AS AND PRESORT DESC PRODUCE IMPORT PARAMS EXPORT CREATE VIEW FUNCTION RETURNS \
+    PARTITION BY EXPLAIN DESCRIBE #LUA #ENDLUA -- /* */ é";
+const WHOLE: [&str; 6] = [
+    "a = EXTRACT a : long , b : { c : decimal ( 1 , 1 ) [ ] } FROM 'x' , 'y' USING E ( 'p' , q = 1 ) ;",
+    "REDUCE a PRESORT b DESC , c ON d USING f PRODUCE a : long ;",
+    "COMBINE a AS x WITH ( SELECT 1 ) AS b ON x . k = b . k AND j USING f PRODUCE a : long ;",
+    "CREATE FUNCTION f ( a : long , string ) RETURNS long USING LUA ; #LUA x #ENDLUA",
+    "DECLARE a long = 1 ; b = IMPORT 'x' PARAMS a = 1 , b = 2 ; EXPORT b ;",
+    "SELECT a FROM 'x' y USING E WHERE b IN ( 1 , 2 ) ; OUTPUT TO 'y' USING O PARTITION BY ( a ) ;",
+];
 
 proptest! {
     #[test]
     fn any_text_parses_or_is_shown_with_a_caret(
-        words in vec(prop_oneof![
-            9 => select(&["SELECT", "*", "FROM", "\"a.log\"", "USING", "LogExtractor", "(", ")", "=", "'x'", ";", ",", "OUTPUT", "TO", "\n"])
-                .prop_map(String::from),
+        whole in select(&WHOLE[..]),
+        edits in vec((0..40_usize, 0..3_usize, prop_oneof![
+            9 => select(WORDS.split(' ').collect::<Vec<_>>()).prop_map(String::from),
             1 => any::<String>(),
-        ], 0..14),
+        ]), 0..6),
     ) {
-        if let Err(error) = parse(&words.join(" ")) {
-            prop_assert!(error.to_string().ends_with('^'));
+        let mut words: Vec<_> = whole.split(' ').collect();
+        for (at, removed, word) in &edits {
+            let at = at % words.len();
+            words.splice(at..words.len().min(at + removed), [word.as_str()]);
+        }
+        let script = words.join(" ");
+        is_complete(&script);
+        if let Err(error) = parse(&script) {
+            prop_assert!(!edits.is_empty() && error.to_string().ends_with('^'), "{error}");
         }
     }
 }

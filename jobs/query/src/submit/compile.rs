@@ -1,18 +1,28 @@
-//! A script's steps as one graph.
+//! A script's deliveries as one graph.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
+use arrow::array::{RecordBatch, StringArray};
 use bytes::Bytes;
-use datafusion::{error::DataFusionError, sql::sqlparser::tokenizer::Location};
 use dunlin_dag::{Graph, JobId, Output, StageId};
-use dunlin_gossip::codec;
-use dunlin_placement::{FilePath, Ring, Snapshot, Store};
+use dunlin_gossip::{NodeId, codec};
+use dunlin_placement::{FilePath, Ring};
 
-use super::{Memo, Rows, explain::Explanation, inputs::Inputs};
+use super::{Memo, Request, Rows, explain::Explanation};
 use crate::{
-    Error, Format, ScriptError, error, ipc,
-    plan::{Cutter, Plan, output::add_writers, partitions, session::Session},
-    script::{self, Step},
+    Error,
+    bind::{self, Bound, Delivery, Purpose, Target},
+    cell::type_name,
+    ipc,
+    output::Outputter,
+    plan::{
+        Cutter, Plan,
+        output::{add_folder_writers, add_writers},
+        partitions,
+        rowset::Rowset,
+        session::Session,
+    },
+    source::Origin,
     vertex::Sink,
 };
 
@@ -20,75 +30,104 @@ const RESULTS_FOLDER: &str = "/.dunlin/results/";
 const TITLE_CHARS: usize = 120;
 
 struct Compiler {
-    store: Store,
+    origin: Arc<Origin>,
     ring: Arc<Ring>,
+    session: Session,
     id: JobId,
     graph: Graph,
-    memo: Memo,
 }
 
-pub async fn compile(
-    store: Store,
-    id: JobId,
-    text: String,
-    is_detached: bool,
-) -> Result<(Graph, Inputs), Error> {
-    let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
-    let (script, mut session) = (script::parse(text)?, Session::new(store.ring())?);
-    let inputs = Inputs::define(&store, text, &script.inputs, &session).await?;
-    let graph = Graph {
-        title: title(text),
-        pins: inputs.snapshots.values().map(Snapshot::pin).collect(),
-        is_detached,
-        ..Graph::default()
-    };
-    let memo = Memo { paths: inputs.paths.clone(), rowsets: Vec::new() };
-    let mut compiler = Compiler { ring: store.ring(), store, id, graph, memo };
+/// An entry of [`Memo::rowsets`].
+type Entry = (Bytes, Vec<FilePath>, Rows);
 
-    let last = script
-        .steps
-        .iter()
-        .rposition(|(_, step)| matches!(step, Step::Query(..) | Step::Explain { .. }));
-    for (position, (at, step)) in script.steps.into_iter().enumerate() {
-        let (mistake, is_last) = (|error| mistake(text, at, &error), Some(position) == last);
-        match step {
-            Step::CreateView(statement) => {
-                session.create_view(*statement).await.map_err(mistake)?
+pub async fn compile(
+    origin: Arc<Origin>,
+    id: JobId,
+    request: Request,
+    is_detached: bool,
+) -> Result<Graph, Error> {
+    let graph = Graph { title: title(&request.text), is_detached, ..Graph::default() };
+    let (Bound { deliveries, able }, ring) =
+        (bind::bind(origin.clone(), request).await?, origin.store.ring());
+    let mut compiler = Compiler { origin, session: Session::new(ring.clone())?, ring, id, graph };
+
+    let mut entries = Vec::new();
+    for Delivery { rowset, purpose } in &deliveries {
+        entries.push(match purpose {
+            Purpose::Describe => Some(description(rowset)?),
+            Purpose::Explain { analyze } => Some(compiler.explain(rowset, *analyze).await?),
+            Purpose::Rows(targets) if targets.is_empty() && !is_detached => {
+                compiler.as_stored(rowset).await?
             }
-            Step::DropView(name) => session.forget(&name)?,
-            Step::Query(query, outputs) => {
-                let plan = session.plan(query).await.map_err(mistake)?;
-                // A query whose rows go nowhere is checked, and not run.
-                if is_last || !outputs.is_empty() {
-                    let rows = compiler
-                        .add_rows(&plan, is_detached || !outputs.is_empty())
-                        .map_err(mistake)?;
-                    compiler.deliver(rows, ipc::encode_schema(&plan.schema())?, outputs).await?;
-                }
-            }
-            Step::Explain { query, analyze } => {
-                let plan = session.plan(query).await.map_err(mistake)?;
-                compiler.explain(&plan, analyze).map_err(mistake)?;
-            }
-        }
+            Purpose::Rows(_) => None,
+        });
     }
-    Ok((Graph { memo: codec::encode(&compiler.memo), ..compiler.graph }, inputs))
+    let computed: Vec<_> =
+        deliveries.iter().enumerate().filter(|(number, _)| entries[*number].is_none()).collect();
+    for (number, entry) in compiler.compute(computed).await? {
+        entries[number] = Some(entry);
+    }
+
+    let Compiler { origin, mut graph, .. } = compiler;
+    able.inspect(|able| keep_to(&mut graph, able));
+    let memo = Memo {
+        warnings: origin.findings.lock().warnings(),
+        rowsets: entries.into_iter().flatten().collect(),
+    };
+    Ok(Graph { memo: codec::encode(&memo), pins: origin.pins(), ..graph })
 }
 
 impl Compiler {
-    fn add_rows(&mut self, plan: &Plan, is_written: bool) -> Result<StageId, DataFusionError> {
-        let runs = Sink::Runs(u64::from(self.ring.settings.extent_bytes));
-        Cutter::new(&mut self.graph, &self.ring)
-            .add(plan, if is_written && partitions(plan) == 1 { runs } else { Sink::Plain })
+    /// Each delivery comes with its number.
+    async fn compute(
+        &mut self,
+        mut deliveries: Vec<(usize, &Delivery)>,
+    ) -> Result<Vec<(usize, Entry)>, Error> {
+        // So that each has its stages before any reads it.
+        deliveries.sort_by_key(|(_, it)| it.rowset.id);
+        let plans = self
+            .session
+            .plan_together(&Vec::from_iter(deliveries.iter().map(|(_, it)| it.rowset.clone())))
+            .await?;
+        let (is_detached, runs) =
+            (self.graph.is_detached, Sink::Runs(u64::from(self.ring.settings.extent_bytes)));
+        let (mut cutter, mut stages, mut entries) =
+            (Cutter::new(&mut self.graph, &self.ring), Vec::new(), Vec::new());
+        for (number, delivery @ Delivery { rowset, .. }) in &deliveries {
+            let plan = &plans[&rowset.id];
+            let is_written = is_detached || !delivery.targets().is_empty();
+            let stage = cutter.add_shared(
+                plan,
+                if is_written && partitions(plan) == 1 { runs } else { Sink::Plain },
+            );
+            stages.push(stage.map_err(|error| rowset.place.with(error))?);
+            for target in delivery.targets().iter().filter(|it| !it.partition_by.is_empty()) {
+                add_folder_writers(
+                    &mut cutter,
+                    plan,
+                    *number,
+                    target,
+                    self.session.partitions_of(rowset),
+                )?;
+            }
+        }
+        for ((number, delivery), stage) in deliveries.into_iter().zip(stages) {
+            entries.push((
+                number,
+                self.deliver(stage, &plans[&delivery.rowset.id], delivery.targets()).await?,
+            ));
+        }
+        Ok(entries)
     }
 
     async fn deliver(
         &mut self,
         stage: StageId,
-        schema: Bytes,
-        outputs: Vec<(FilePath, Format)>,
-    ) -> Result<(), Error> {
-        let rows = match (self.graph.is_detached, outputs.is_empty()) {
+        plan: &Plan,
+        targets: &[Target],
+    ) -> Result<Entry, Error> {
+        let schema = ipc::encode_schema(&plan.schema())?;
+        let rows = match (self.graph.is_detached, targets.is_empty()) {
             (false, _) => {
                 self.graph.results.push(stage);
                 Rows::Result(self.graph.results.len() - 1)
@@ -100,11 +139,14 @@ impl Compiler {
                 Rows::Kept(path)
             }
         };
-        for (path, format) in &outputs {
-            self.add_output(stage, &schema, path.clone(), Some(*format)).await?;
+        let mut paths = Vec::new();
+        for Target { path, outputter, partition_by } in targets {
+            if partition_by.is_empty() {
+                self.add_output(stage, &schema, path.clone(), Some(outputter)).await?;
+                paths.push(path.clone());
+            }
         }
-        self.memo.rowsets.push((schema, outputs.into_iter().map(|(path, _)| path).collect(), rows));
-        Ok(())
+        Ok((schema, paths, rows))
     }
 
     async fn add_output(
@@ -112,48 +154,75 @@ impl Compiler {
         rows: StageId,
         schema: &Bytes,
         path: FilePath,
-        format: Option<Format>,
+        outputter: Option<&Outputter>,
     ) -> Result<(), Error> {
-        let (intent, _) = self.store.files().intend(&path).await?;
-        let parts = add_writers(&mut self.graph, rows, schema, &path, format);
-        let ttl = format.is_none().then_some(self.ring.settings.job_retention);
+        let (intent, _) = self.origin.store.files().intend(&path).await?;
+        let parts = add_writers(&mut self.graph, rows, schema, &path, outputter);
+        let ttl = outputter.is_none().then_some(self.ring.settings.job_retention);
         self.graph.outputs.push(Output { path, intent, ttl, parts });
         Ok(())
     }
 
-    fn explain(&mut self, plan: &Plan, analyze: bool) -> Result<(), DataFusionError> {
-        let first = self.graph.stages.len();
+    async fn as_stored(&self, rowset: &Rowset) -> Result<Option<Entry>, Error> {
+        let Some(table) = rowset.as_table() else { return Ok(None) };
+        let schema = ipc::encode_schema(&rowset.schema)?;
+        Ok(table
+            .as_stored(self.session.state())
+            .await?
+            .map(|(scan, parts)| (schema, Vec::new(), Rows::Stored(scan, parts))))
+    }
+
+    async fn explain(&mut self, rowset: &Arc<Rowset>, analyze: bool) -> Result<Entry, Error> {
+        let (first, plans) = (
+            self.graph.stages.len(),
+            self.session.plan_together(std::slice::from_ref(rowset)).await?,
+        );
         let mut cutter = Cutter::new(&mut self.graph, &self.ring);
-        cutter.add(plan, Sink::Plain)?;
+        cutter.add(&plans[&rowset.id], Sink::Plain).map_err(|error| rowset.place.with(error))?;
         let plans = cutter.plans;
         let explanation = Explanation::new(&self.graph.stages[first..], &plans, first, analyze);
         if !analyze {
             self.graph.stages.truncate(first);
         }
-        self.memo.rowsets.push((
-            ipc::encode_schema(&Explanation::schema())?,
-            Vec::new(),
-            Rows::Explained(explanation),
-        ));
-        Ok(())
+        Ok((ipc::encode_schema(&Explanation::schema())?, Vec::new(), Rows::Explained(explanation)))
+    }
+}
+
+fn description(rowset: &Rowset) -> Result<Entry, Error> {
+    let fields = rowset.schema.fields();
+    let names = StringArray::from_iter_values(fields.iter().map(|it| it.name()));
+    let types = StringArray::from_iter_values(fields.iter().map(|it| type_name(it.data_type())));
+    let batch = RecordBatch::try_from_iter([
+        ("column", Arc::new(names) as _),
+        ("type", Arc::new(types) as _),
+    ])?;
+    Ok((
+        ipc::encode_schema(batch.schema_ref())?,
+        Vec::new(),
+        Rows::Known(ipc::encode(&batch)?.into()),
+    ))
+}
+
+/// Has every vertex run on one of `able`, and beside its data where it can.
+fn keep_to(graph: &mut Graph, able: &BTreeSet<NodeId>) {
+    for vertex in graph.stages.iter_mut().flat_map(|stage| &mut stage.vertices) {
+        vertex.near.retain(|node| able.contains(node));
+        if vertex.near.is_empty() {
+            vertex.near.extend(able);
+        }
     }
 }
 
 /// The script's first words, without its comment lines.
 fn title(text: &str) -> String {
-    let lines = text.lines().filter(|line| !line.trim_start().starts_with("--"));
+    let lines = text
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .filter(|line| !line.trim_start().starts_with("--"));
     lines
         .flat_map(str::split_whitespace)
         .flat_map(|word| " ".chars().chain(word.chars()))
         .skip(1)
         .take(TITLE_CHARS)
         .collect()
-}
-
-/// Points at the token that DataFusion blames, or else at the start of the statement.
-fn mistake(text: &str, start: Location, error: &DataFusionError) -> ScriptError {
-    let error = error.iter().next().unwrap_or(error);
-    let span = error.diagnostic().and_then(|diagnostic| diagnostic.span);
-    let at = span.map_or(start, |span| Location::new(span.start.line, span.start.column));
-    ScriptError::new(text, Some(at), error::cause(error))
 }

@@ -2,27 +2,50 @@
 
 mod compile;
 mod explain;
-mod inputs;
 mod tables;
 
+use std::{path::PathBuf, sync::Arc};
+
 use bytes::Bytes;
-use dunlin_dag::{Job, JobId, threads};
+use dunlin_dag::{Failure, Job, JobId, threads};
 use dunlin_placement::{FilePath, Store};
 use serde::{Deserialize, Serialize};
 
 use self::explain::Explanation;
-pub use self::{
-    inputs::Inputs,
-    tables::{Rowset, Tables},
+pub use self::tables::{Rowset, Tables};
+use crate::{
+    Error,
+    extract::{Part, Scan},
+    source::Origin,
 };
-use crate::{Error, MAX_SCRIPT_BYTES};
+
+#[derive(Debug, Clone, Default)]
+pub struct Request {
+    pub text: String,
+    pub params: Vec<(String, String)>,
+    /// In a shell, the scripts before it, whose names it may use.
+    pub earlier: Option<Vec<String>>,
+}
+
+/// The files that a script reads, as its submitter has found them.
+#[derive(Default)]
+pub struct Inputs(Option<Arc<Origin>>);
+
+impl Inputs {
+    /// Says more of `failure` than a vertex could, where it can.
+    pub async fn explain(&self, failure: Failure) -> Failure {
+        match &self.0 {
+            Some(origin) => origin.explain(failure).await,
+            None => failure,
+        }
+    }
+}
 
 /// What a job carries so that any peer can make sense of its report.
 #[derive(Default, Serialize, Deserialize)]
 struct Memo {
-    /// By `InputId`.
-    paths: Vec<FilePath>,
-    /// The queries that were output, and the last: each one's schema, outputs and rows.
+    warnings: Vec<String>,
+    /// The rowsets that were output, and the last: each one's schema, outputs and rows.
     rowsets: Vec<(Bytes, Vec<FilePath>, Rows)>,
 }
 
@@ -32,24 +55,25 @@ enum Rows {
     Result(usize),
     /// Messages in a file, which lasts as long as the job's record.
     Kept(FilePath),
+    /// They are all that some files hold, and the submitter reads those.
+    Stored(Scan, Vec<Part>),
+    /// One message, which the submitter has made.
+    Known(Bytes),
     Explained(Explanation),
     /// They are in its outputs only.
     Gone,
 }
 
-/// Plans `script` here, on snapshots of its inputs, and starts it on the swarm.
+/// Plans a script here, on snapshots of its inputs, and starts it on the swarm. With `folder` its
+/// files are this machine's, and the nodes must have been told the same.
 pub async fn submit(
     store: &Store,
-    script: &str,
+    request: Request,
+    folder: Option<PathBuf>,
     is_detached: bool,
 ) -> Result<(Job, Inputs), Error> {
-    if script.len() > MAX_SCRIPT_BYTES {
-        return Err(Error::Failed(format!(
-            "the script is longer than the limit of {MAX_SCRIPT_BYTES} bytes"
-        )));
-    }
-    let id = JobId(store.rpc().env.random());
-    let compiling = compile::compile(store.clone(), id, script.to_owned(), is_detached);
-    let (graph, inputs) = threads::run(compiling).await.map_err(Error::Failed)??;
-    Ok((Job::submit(store, id, graph).await?, inputs))
+    let (id, origin) =
+        (JobId(store.rpc().env.random()), Arc::new(Origin::new(store.clone(), folder)));
+    let graph = threads::run(compile::compile(origin.clone(), id, request, is_detached)).await??;
+    Ok((Job::submit(store, id, graph).await?, Inputs(Some(origin))))
 }

@@ -14,12 +14,15 @@ use futures::{
 use tokio::io::{AsyncBufReadExt, AsyncReadExt};
 use tokio_util::io::StreamReader;
 
-use super::{Memo, Rows};
+use super::{Inputs, Memo, Rows};
 use crate::{
     Error,
-    extract::bad_lines::{self, Tally},
+    extract::{Reader, findings::Findings},
+    host::Host,
     ipc,
 };
+
+const BATCH_ROWS: usize = 8192;
 
 /// The rows of one query of a script.
 #[derive(Debug, Clone)]
@@ -37,18 +40,35 @@ pub struct Tables {
 }
 
 impl Tables {
-    pub fn of(job: &Job, report: &Report) -> Result<Self, Error> {
+    /// It also stores what the job has learned of `inputs`.
+    pub async fn of(job: &Job, report: &Report, inputs: &Inputs) -> Result<Self, Error> {
         // A job that is no script has no memo.
-        let Memo { paths, rowsets } =
+        let Memo { mut warnings, mut rowsets } =
             if report.memo.is_empty() { Memo::default() } else { codec::decode(&report.memo)? };
-        let notes =
-            report.stages.iter().flat_map(|stage| &stage.vertices).map(|vertex| &vertex.note);
-        let tallies = notes.flat_map(|note| codec::decode::<Vec<Tally>>(note).unwrap_or_default());
-        let warnings = bad_lines::warnings(tallies.collect(), &paths);
+        let mut findings = Findings::default();
+        for vertex in report
+            .stages
+            .iter()
+            .flat_map(|stage| &stage.vertices)
+            .filter(|_| !report.memo.is_empty())
+        {
+            findings.add(codec::decode(&vertex.note).unwrap_or_default());
+        }
+        warnings.extend(findings.warnings());
+        findings.written.sort();
+        for (number, path) in findings.written {
+            rowsets
+                .get_mut(number)
+                .into_iter()
+                .for_each(|(_, outputs, _)| outputs.push(path.clone()));
+        }
+        if let Some(origin) = &inputs.0 {
+            origin.notebook.close(findings.zones, origin.store.files()).await;
+        }
 
         let can_read = |(.., rows): &(_, _, Rows)| match rows {
-            Rows::Result(_) => job.is_own(),
-            Rows::Kept(_) | Rows::Explained(_) => true,
+            Rows::Result(_) | Rows::Stored(..) => job.is_own(),
+            Rows::Kept(_) | Rows::Known(_) | Rows::Explained(_) => true,
             Rows::Gone => false,
         };
         let rowset = |(schema, outputs, rows): (Bytes, _, _)| {
@@ -73,6 +93,13 @@ impl Rowset {
             Rows::Kept(path) => {
                 ipc::batches(kept(store.files().clone(), path.clone()).try_flatten_stream()).boxed()
             }
+            Rows::Stored(scan, parts) => {
+                let host = Host::new(Default::default(), Reader::Client(store.files().clone()));
+                stream::iter([scan.clone().batches(parts.clone(), BATCH_ROWS, host)])
+                    .try_flatten()
+                    .boxed()
+            }
+            Rows::Known(message) => ipc::batches(stream::iter([Ok(message.clone())])).boxed(),
             Rows::Explained(explanation) => stream::iter([explanation.rows(report)]).boxed(),
             Rows::Gone => stream::empty().boxed(),
         }

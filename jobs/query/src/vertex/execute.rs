@@ -12,12 +12,11 @@ use datafusion::{
 };
 use dunlin_dag::Context;
 use dunlin_gossip::codec;
-use parking_lot::Mutex;
 
 use super::{Inputs, Sink, SqlProgram, rations::Rations, spilling};
 use crate::{
     Error,
-    extract::scan::Findings,
+    host::Host,
     plan::{session::BLANK, wire},
 };
 
@@ -36,14 +35,13 @@ impl SqlProgram {
         plan: &[u8],
         sink: Sink,
         context: &Arc<Context>,
-        findings: &Arc<Mutex<Findings>>,
+        host: &Arc<Host>,
     ) -> Result<(), Error> {
-        let sink_bytes = (self.vertex_memory_bytes / SINK_SHARE).min(MAX_SINK_BYTES);
+        let sink_bytes = (self.facilities.vertex_memory_bytes / SINK_SHARE).min(MAX_SINK_BYTES);
         let attempt = async |is_frugal: bool| {
             let shares = codec::decode(context.argument()).map_err(std::io::Error::from)?;
-            let inputs =
-                Arc::new(Inputs { context: context.clone(), shares, findings: findings.clone() });
-            let bytes = self.vertex_memory_bytes - sink_bytes;
+            let inputs = Arc::new(Inputs { context: context.clone(), shares, host: host.clone() });
+            let bytes = self.facilities.vertex_memory_bytes - sink_bytes;
             let mut task = self.task(inputs.clone(), BATCH_ROWS, FairSpillPool::new(bytes));
             let mut plan = wire::decode(plan, &task)?;
             if is_frugal {
@@ -58,13 +56,13 @@ impl SqlProgram {
         let mut outcome = attempt(false).await;
         if outcome.as_ref().is_err_and(is_out_of_memory) {
             context.start_over().await;
-            *findings.lock() = Findings::default();
+            *host.findings.lock() = Default::default();
             outcome = attempt(true).await;
         }
         outcome.map_err(|error| match is_out_of_memory(&error) {
             true => Error::Failed(format!(
                 "a vertex needs more than its {} of memory: raise the nodes' `memory`, or lower their `slots`\n  {}",
-                bytesize::ByteSize(self.vertex_memory_bytes as u64),
+                bytesize::ByteSize(self.facilities.vertex_memory_bytes as u64),
                 Error::from(error)
             )),
             false => error.into(),

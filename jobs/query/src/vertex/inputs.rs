@@ -2,48 +2,45 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use arrow::{array::RecordBatch, datatypes::SchemaRef};
+use arrow::array::RecordBatch;
 use bytes::Bytes;
+use datafusion::execution::TaskContext;
 use dunlin_dag::{Context, Pick};
 use dunlin_gossip::codec;
 use futures::{StreamExt, stream::BoxStream};
-use parking_lot::Mutex;
 
 use crate::{
     Error,
-    extract::scan::Findings,
+    host::Host,
     ipc,
-    plan::leaf::{Deal, Source, Stored},
+    plan::leaf::{Deal, Source},
 };
 
 pub struct Inputs {
-    pub(super) context: Arc<Context>,
+    pub context: Arc<Context>,
+    pub host: Arc<Host>,
     /// By the number of the scan.
     pub(super) shares: BTreeMap<usize, Bytes>,
-    pub(super) findings: Arc<Mutex<Findings>>,
 }
 
 impl Inputs {
+    pub fn of(task: &TaskContext) -> Result<Arc<Self>, Error> {
+        task.session_config()
+            .get_extension()
+            .ok_or_else(|| Error::Failed("a stage runs only in a vertex".into()))
+    }
+
     pub fn open(
         &self,
         source: &Source,
         partition: usize,
-        schema: SchemaRef,
         batch_rows: usize,
     ) -> Result<BoxStream<'static, Result<RecordBatch, Error>>, Error> {
-        let (context, share) =
-            (self.context.clone(), |scan| self.shares.get(&scan).cloned().unwrap_or_default());
+        let context = self.context.clone();
         Ok(match source.clone() {
-            Source::Stored(number, stored, sieves) => {
-                let (share, reader) = (share(number), context.clone());
-                let batches = match stored {
-                    Stored::Text(scan) => scan
-                        .batches(schema, codec::decode(&share)?, reader, self.findings.clone())
-                        .boxed(),
-                    Stored::Parquet(scan) => {
-                        scan.batches(codec::decode(&share)?, batch_rows, reader).boxed()
-                    }
-                };
+            Source::Stored(number, scan, sieves) => {
+                let parts = codec::decode(&self.shares.get(&number).cloned().unwrap_or_default())?;
+                let batches = scan.batches(parts, batch_rows, self.host.clone())?;
                 sieves
                     .into_iter()
                     .fold(batches, |rows, sieve| sieve.sift(rows, context.clone()).boxed())

@@ -8,15 +8,14 @@ mod sink;
 mod spilling;
 mod write;
 
-use std::{path::Path, sync::Arc};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use dunlin_dag::{Context, Failure, Product, Program, threads};
 use dunlin_gossip::codec;
-use dunlin_placement::Payload;
-use parking_lot::Mutex;
+use dunlin_placement::Store;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
@@ -24,78 +23,107 @@ pub use self::{
     sieve::Sieve,
     sink::{RUNS, Sink},
 };
-use crate::{Error, Format, extract::scan::Findings, ipc};
+use crate::{
+    Error, Facilities,
+    extract::Reader,
+    host::Host,
+    ipc,
+    output::{Outputter, folders::Folders},
+    source::survey,
+    user::Abilities,
+};
 
 /// The code of a stage.
 #[derive(Serialize, Deserialize)]
 pub enum Code {
     /// Its vertices each get their shares of stored files as their argument.
-    Plan { plan: Bytes, sink: Sink },
+    Plan {
+        plan: Bytes,
+        sink: Sink,
+    },
     /// Makes a [`Sieve`] of those columns of its input, unless that has too many rows.
-    Sieve { keys: Vec<usize>, most_rows: usize },
+    Sieve {
+        keys: Vec<usize>,
+        most_rows: usize,
+    },
     /// Writes its input as a part of a file.
-    Write { schema: Bytes, format: Format },
+    Write {
+        schema: Bytes,
+        outputter: Outputter,
+    },
+    WriteFolders(Folders),
     /// Ends a Parquet file, whose parts have sent their own footers.
     WriteFooter,
     /// Stores its input's messages, each after its length as a `u32`, for a reader who comes later.
     Keep,
+    /// See [`survey`].
+    Survey,
 }
 
 /// Runs the stages of scripts.
 #[derive(Clone)]
 pub struct SqlProgram {
     runtime: Arc<RuntimeEnv>,
-    /// Each vertex has this much to itself, so none fails for what another has taken.
-    vertex_memory_bytes: usize,
+    facilities: Arc<Facilities>,
+}
+
+/// Stops a vertex's user code when the vertex is dropped.
+struct Canceller(Arc<Host>);
+
+impl Drop for Canceller {
+    fn drop(&mut self) {
+        self.0.is_cancelled.store(true, Relaxed);
+    }
 }
 
 impl SqlProgram {
     pub const NAME: &str = "sql";
 
-    /// What outgrows a vertex's memory spills into `spill_folder`.
-    pub fn new(vertex_memory_bytes: usize, spill_folder: &Path) -> Result<Self, Error> {
+    /// From now on `store`'s node also tells submitters what it can run.
+    pub fn new(store: &Store, facilities: Facilities) -> Result<Self, Error> {
         let runtime = RuntimeEnvBuilder::new()
-            .with_temp_file_path(spill_folder)
+            .with_temp_file_path(&facilities.scratch)
             .with_max_temp_directory_size(u64::MAX);
-        Ok(Self { runtime: runtime.build_arc()?, vertex_memory_bytes })
+        Abilities::serve(store, &facilities);
+        Ok(Self { runtime: runtime.build_arc()?, facilities: facilities.into() })
     }
 
-    async fn run_code(
-        self,
-        context: Arc<Context>,
-        findings: Arc<Mutex<Findings>>,
-    ) -> Result<Option<Payload>, Error> {
-        Ok(match codec::decode(context.code())? {
-            Code::Plan { plan, sink } => {
-                self.execute(&plan, sink, &context, &findings).await.map(|()| None)?
+    async fn run_code(self, context: Arc<Context>, host: Arc<Host>) -> Result<Product, Error> {
+        let mut product = Product::default();
+        match codec::decode(context.code())? {
+            Code::Plan { plan, sink } => self.execute(&plan, sink, &context, &host).await?,
+            Code::Sieve { keys, most_rows } => sieve::make(&context, &keys, most_rows).await?,
+            Code::Survey => survey::run(&context, &host).await?,
+            Code::Write { schema, outputter } => {
+                product.output = Some(
+                    write::part(&context, ipc::decode_schema(&schema)?, outputter, &host).await?,
+                )
             }
-            Code::Sieve { keys, most_rows } => {
-                sieve::make(&context, &keys, most_rows).await.map(|()| None)?
-            }
-            Code::Write { schema, format } => {
-                Some(write::part(&context, ipc::decode_schema(&schema)?, format).await?)
-            }
-            Code::WriteFooter => Some(write::footer(&context).await?),
-            Code::Keep => Some(write::messages(&context).await?),
-        })
+            Code::WriteFolders(folders) => product.files = folders.write(&context, &host).await?,
+            Code::WriteFooter => product.output = Some(write::footer(&context).await?),
+            Code::Keep => product.output = Some(write::messages(&context).await?),
+        }
+        Ok(product)
     }
 }
 
 #[async_trait]
 impl Program for SqlProgram {
     async fn run(&self, context: Arc<Context>) -> Result<Product, Failure> {
-        let findings = Arc::<Mutex<Findings>>::default();
+        let Canceller(host) =
+            &Canceller(Host::new(self.facilities.clone(), Reader::Vertex(context.clone())));
         let running =
-            threads::run(threads::timed(self.clone().run_code(context.clone(), findings.clone())));
+            threads::run(threads::timed(self.clone().run_code(context.clone(), host.clone())));
         let (outcome, cpu) = running.await.map_err(Failure::Crashed)?;
         context.count(0, cpu);
-        let Findings { tallies, fatal } = std::mem::take(&mut *findings.lock());
+        let findings = std::mem::take(&mut *host.findings.lock());
         match outcome {
-            Ok(output) => Ok(Product { output, note: codec::encode(&tallies) }),
+            Ok(product) => Ok(Product { note: codec::encode(&findings), ..product }),
             Err(Error::Swarm(error)) => Err(error.into()),
-            Err(error) => {
-                Err(Failure::Certain { message: error.to_string(), detail: codec::encode(&fatal) })
-            }
+            Err(error) => Err(Failure::Certain {
+                message: error.to_string(),
+                detail: codec::encode(&findings.fatal),
+            }),
         }
     }
 }

@@ -19,7 +19,7 @@ use dunlin_gossip::codec;
 use dunlin_placement::{Cut, Payload, Upload};
 use futures::{StreamExt, TryStreamExt};
 
-use crate::{Encoder, Error, Format, ipc};
+use crate::{Error, Format, host::Host, ipc, output::Outputter};
 
 const MAGIC_BYTES: usize = b"PAR1".len();
 /// The footer's length, and the magic again.
@@ -28,13 +28,14 @@ const TAIL_BYTES: usize = 8;
 pub async fn part(
     context: &Arc<Context>,
     schema: SchemaRef,
-    format: Format,
+    outputter: Outputter,
+    host: &Arc<Host>,
 ) -> Result<Payload, Error> {
-    let mut upload = context.upload(format.cut())?;
-    if format == Format::Parquet {
+    let mut upload = context.upload(outputter.cut())?;
+    if outputter == Outputter::Format(Format::Parquet) {
         return row_groups(context, schema, upload).await;
     }
-    let encoder = Encoder::new(format, schema)?;
+    let encoder = outputter.encoder(schema, host)?;
     let mut encoder = if context.number() == 0 { encoder } else { encoder.without_header() };
     let mut batches = ipc::batches(context.receive(0, Pick::All)).boxed();
     while let Some(batch) = batches.try_next().await? {

@@ -49,7 +49,9 @@ pub async fn run(global: &Global, command: JobsCommand) -> Result<()> {
             let format = rows.format(global)?;
             let answer = unless_interrupted(wait(peer.jobs().watch(&id)?)).await?;
             match format.zip(answer.rowsets().pop()) {
-                Some((format, rowset)) => unless_interrupted(rows::print(&rowset, format)).await,
+                Some((format, rowset)) => {
+                    unless_interrupted(rows::print(&rowset, format)).await.map(drop)
+                }
                 None => Ok(()),
             }
         }

@@ -14,6 +14,7 @@ mod print;
 mod progress;
 mod rows;
 mod script;
+mod shell;
 mod ship;
 mod status;
 mod swarm;

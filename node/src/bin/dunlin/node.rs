@@ -47,7 +47,7 @@ pub struct NodeArgs {
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
     config: Option<PathBuf>,
-    /// `memory`, `slots`, `max_jobs` or `max_queued` of this node, or a setting of the swarm
+    /// `memory`, `slots`, `max_jobs`, `max_queued` or `allow_programs` of this node, or a setting of the swarm
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
     #[serde(skip)]
     set: Vec<(String, String)>,

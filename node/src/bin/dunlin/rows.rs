@@ -4,7 +4,7 @@ use std::io::{IsTerminal, Write};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use comfy_table::{CellAlignment, Table, presets};
+use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, Table, presets};
 use dunlin::{
     Rowset,
     arrow::{
@@ -59,39 +59,48 @@ impl RowArgs {
     }
 }
 
-pub async fn print(rowset: &Rowset<'_>, format: Format) -> Result<()> {
+/// Returns how many rows there were.
+pub async fn print(rowset: &Rowset<'_>, format: Format) -> Result<usize> {
     let format = match format {
         Format::Table => return print_table(rowset).await,
-        Format::Csv => dunlin_query::Format::Csv,
+        Format::Csv => dunlin_query::Format::Csv(Default::default()),
         Format::Json => dunlin_query::Format::Json,
         Format::Parquet => dunlin_query::Format::Parquet,
         Format::Arrow => dunlin_query::Format::Arrow,
     };
     let (mut encoder, mut out) = (Encoder::new(format, rowset.schema())?, print::raw_stdout()?);
-    let mut batches = rowset.batches();
+    let (mut batches, mut rows) = (rowset.batches(), 0);
     while let Some(batch) = batches.try_next().await? {
+        rows += batch.num_rows();
         out.write_all(&encoder.write(&batch)?)?;
     }
-    Ok(out.write_all(&encoder.finish()?)?)
+    out.write_all(&encoder.finish()?)?;
+    Ok(rows)
 }
 
-async fn print_table(rowset: &Rowset<'_>) -> Result<()> {
+async fn print_table(rowset: &Rowset<'_>) -> Result<usize> {
     let (schema, mut batches) = (rowset.schema(), rowset.batches());
-    let mut table = empty_table(&schema);
+    let (mut table, mut rows) = (empty_table(&schema), 0);
     while let Some(batch) = batches.try_next().await? {
         if table.row_count() >= TABLE_ROWS && batch.num_rows() > 0 {
             print::line(std::mem::replace(&mut table, empty_table(&schema)))?;
         }
         add_rows(&mut table, &batch)?;
+        rows += batch.num_rows();
     }
-    print::line(table)
+    print::line(table).map(|()| rows)
 }
 
 fn empty_table(schema: &Schema) -> Table {
     let mut table = Table::new();
     table.load_style(presets::ASCII_FULL_CONDENSED);
+    // On a terminal, long cells wrap so that the table fits.
+    table.set_content_arrangement(ContentArrangement::Dynamic);
     table.set_header(schema.fields().iter().map(|field| print::printable(field.name())));
     for (column, field) in table.column_iter_mut().zip(schema.fields()) {
+        if !field.data_type().is_string() && !field.data_type().is_nested() {
+            column.set_constraint(ColumnConstraint::ContentWidth);
+        }
         if field.data_type().is_numeric() {
             column.set_cell_alignment(CellAlignment::Right);
         }

@@ -8,16 +8,17 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::{Args, value_parser};
-use dunlin::Peer;
+use dunlin::{Files, Peer, Script, arrow::array::AsArray};
 use dunlin_query::MAX_SCRIPT_BYTES;
-use rustyline::{DefaultEditor, error::ReadlineError};
+use futures::TryStreamExt;
 
 use crate::{
     cli::Global,
     download,
-    exit::{self, Failure, unless_interrupted, wrong_call},
+    exit::{Failure, unless_interrupted, wrong_call},
     jobs, print,
     rows::{self, Format, RowArgs},
+    shell,
     throwaway::Throwaway,
     upload,
 };
@@ -26,6 +27,12 @@ use crate::{
 pub struct ScriptArgs {
     #[command(flatten)]
     rows: RowArgs,
+    /// Give the script's variable @NAME a value
+    #[arg(long, value_name = "NAME=VALUE", value_parser = name_and_value)]
+    param: Vec<(String, String)>,
+    /// Let a throwaway swarm, or the peer over this folder, run PROGRAM
+    #[arg(long)]
+    allow_programs: bool,
     /// Print the job's id once it is accepted, and leave it running
     #[arg(long, conflicts_with = "local")]
     detach: bool,
@@ -45,12 +52,26 @@ enum Venue {
     CurrentFolder,
 }
 
-struct Runner {
+/// What the shell learns of a script's answer.
+#[derive(Default)]
+pub struct Shown {
+    pub rows: Option<usize>,
+    pub names: Vec<String>,
+}
+
+pub struct Runner {
     peer: Peer,
+    params: Vec<(String, String)>,
     venue: Venue,
     format: Option<Format>,
     detach: bool,
     json: bool,
+}
+
+fn name_and_value(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(name, value)| (name.trim().into(), value.into()))
+        .ok_or("expected NAME=VALUE")
 }
 
 fn read_script(source: impl Read) -> io::Result<String> {
@@ -84,10 +105,20 @@ pub async fn sql(global: &Global, text: Option<String>, args: ScriptArgs) -> Res
             print::note("no swarm is named or set up: using one peer over this folder's files");
             (Venue::CurrentFolder, Some(1))
         }
+        None if args.allow_programs => {
+            return Err(wrong_call(
+                "a swarm's nodes allow programs themselves: start them with --set allow_programs=true",
+            ));
+        }
         None => (Venue::Swarm, None),
     };
+    let mut model = Peer::builder().set("allow_programs", args.allow_programs.to_string());
+    if let Venue::CurrentFolder = venue {
+        model =
+            model.over_folder(std::env::current_dir().context("cannot find the current folder")?);
+    }
     let throwaway = match nodes {
-        Some(nodes) => Some(unless_interrupted(Throwaway::start(nodes)).await?),
+        Some(nodes) => Some(unless_interrupted(Throwaway::start(nodes, model)).await?),
         None => None,
     };
     let outcome = async {
@@ -99,10 +130,17 @@ pub async fn sql(global: &Global, text: Option<String>, args: ScriptArgs) -> Res
             let (local, path) = local_and_path(item)?;
             unless_interrupted(upload::load(&peer.files(), &local, &path)).await?;
         }
-        let runner = Runner { peer, venue, format, detach: args.detach, json: global.json };
+        let runner = Runner {
+            peer,
+            params: args.param.clone(),
+            venue,
+            format,
+            detach: args.detach,
+            json: global.json,
+        };
         match text {
-            Some(script) => runner.run(&script).await,
-            None => runner.shell().await,
+            Some(script) => runner.run(runner.script(&script)).await.map(drop),
+            None => shell::run(&runner).await,
         }
     };
     let outcome = outcome.await;
@@ -125,18 +163,27 @@ fn local_and_path(item: &str) -> Result<(PathBuf, String)> {
 }
 
 impl Runner {
-    async fn run(&self, script: &str) -> Result<()> {
+    pub fn script(&self, text: &str) -> Script {
+        self.params
+            .iter()
+            .fold(Script::new(text), |script, (name, value)| script.param(name, value))
+    }
+
+    /// `None` if its scripts read the current folder.
+    pub fn files(&self) -> Option<Files> {
+        (!matches!(self.venue, Venue::CurrentFolder)).then(|| self.peer.files())
+    }
+
+    pub async fn run(&self, script: Script) -> Result<Shown> {
         if self.detach {
             let id = unless_interrupted(async { Ok(self.peer.run_detached(script).await?.id()) })
                 .await?;
-            return if self.json {
+            let printed = if self.json {
                 print::json(&serde_json::json!({ "id": id }))
             } else {
                 print::line(id)
             };
-        }
-        if let Venue::CurrentFolder = self.venue {
-            unless_interrupted(self.load_inputs(script)).await?;
+            return printed.map(|()| Shown::default());
         }
         let job = unless_interrupted(async { Ok(self.peer.run(script).await?) }).await?;
         let id = job.id();
@@ -152,18 +199,7 @@ impl Runner {
         shown
     }
 
-    async fn load_inputs(&self, script: &str) -> Result<()> {
-        for path in dunlin_query::inputs(script) {
-            let path = path.as_str();
-            let local = [&path[1..], path].map(Path::new).into_iter().find(|local| local.is_file());
-            if let Some(local) = local {
-                upload::load(&self.peer.files(), local, path).await?;
-            }
-        }
-        Ok(())
-    }
-
-    async fn show(&self, answer: &dunlin::Answer) -> Result<()> {
+    async fn show(&self, answer: &dunlin::Answer) -> Result<Shown> {
         let rowsets = answer.rowsets();
         if let Venue::CurrentFolder = self.venue {
             for path in rowsets.iter().flat_map(dunlin::Rowset::outputs) {
@@ -173,37 +209,28 @@ impl Runner {
                 print::note(format!("wrote {}", local.display()));
             }
         }
-        let Some(format) = self.format else { return Ok(()) };
+        let mut shown = Shown::default();
+        let Some(format) = self.format else { return Ok(shown) };
         // A throwaway swarm's outputs would otherwise never be seen.
         let shows_all = matches!(self.venue, Venue::Throwaway) && !format.is_binary();
         for rowset in &rowsets[if shows_all { 0 } else { rowsets.len().saturating_sub(1) }..] {
             if shows_all && !rowset.outputs().is_empty() {
                 print::note(format!("{}:", print::printable(&rowset.outputs().join(", "))));
             }
-            rows::print(rowset, format).await?;
+            shown = Shown {
+                rows: Some(rows::print(rowset, format).await?),
+                names: column_names(rowset).await?,
+            };
         }
-        Ok(())
+        Ok(shown)
     }
+}
 
-    /// Runs what has been typed whenever a line ends in `;`.
-    async fn shell(&self) -> Result<()> {
-        print::note("End a script with `;` and Enter. Ctrl-C cancels, and Ctrl-D leaves.");
-        let (mut editor, mut script) = (DefaultEditor::new()?, String::new());
-        loop {
-            match editor.readline(if script.is_empty() { "dunlin> " } else { "     -> " }) {
-                Ok(line) if script.is_empty() && line.trim().is_empty() => continue,
-                Ok(line) => script += &format!("{line}\n"),
-                Err(ReadlineError::Interrupted) => script.clear(),
-                Err(ReadlineError::Eof) => return Ok(()),
-                Err(error) => return Err(error.into()),
-            }
-            if matches!(script.trim().trim_end_matches(';'), "exit" | "quit" | "\\q") {
-                return Ok(());
-            } else if script.trim_end().ends_with(';') {
-                let script = std::mem::take(&mut script);
-                editor.add_history_entry(script.trim_end())?;
-                exit::report(self.run(&script).await);
-            }
-        }
-    }
+/// Its own, or those that it lists if it is the answer of `DESCRIBE`.
+async fn column_names(rowset: &dunlin::Rowset<'_>) -> Result<Vec<String>> {
+    let names: Vec<_> = rowset.schema().fields().iter().map(|field| field.name().clone()).collect();
+    let listed =
+        if names == ["column", "type"] { rowset.batches().try_next().await? } else { None };
+    let listed = listed.as_ref().and_then(|batch| batch.column(0).as_string_opt::<i32>());
+    Ok(listed.map_or(names, |listed| listed.iter().flatten().map(String::from).collect()))
 }

@@ -34,7 +34,7 @@ pub enum SwarmCommand {
         /// How many zones to deal the nodes of a new swarm into [default: 1]
         #[arg(long, value_parser = value_parser!(u16).range(1..=200))]
         zones: Option<u16>,
-        /// A setting of the swarm, or `memory`, `slots`, `max_jobs` or `max_queued` of each node
+        /// A setting of the swarm, or `memory`, `slots`, `max_jobs`, `max_queued` or `allow_programs` of each node
         #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
         set: Vec<(String, String)>,
     },

@@ -1,7 +1,7 @@
 //! A swarm inside this process, which is gone when the command ends.
 
 use anyhow::{Context, Result};
-use dunlin::Peer;
+use dunlin::{Builder, Peer};
 use futures::future::{join_all, try_join_all};
 use sysinfo::System;
 use tempfile::TempDir;
@@ -20,13 +20,13 @@ pub fn memory_share(nodes: usize) -> String {
 }
 
 impl Throwaway {
-    pub async fn start(nodes: usize) -> Result<Self> {
+    /// Each of its nodes is like `model`.
+    pub async fn start(nodes: usize, model: Builder) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("dunlin-").tempdir();
         let folder = folder.context("cannot make a temporary folder")?;
         let memory = memory_share(nodes);
-        let node = |n: usize| {
-            Peer::builder().dir(folder.path().join(n.to_string())).set("memory", &memory)
-        };
+        let node =
+            |n: usize| model.clone().dir(folder.path().join(n.to_string())).set("memory", &memory);
         let founder = node(0).init().start().await?;
         let join = |n| node(n).join(founder.address()).secret(founder.secret()).start();
         let mut peers = try_join_all((1..nodes).map(join)).await?;

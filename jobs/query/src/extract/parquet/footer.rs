@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    ops::Range,
     sync::{Arc, LazyLock},
 };
 
@@ -14,12 +13,14 @@ use datafusion::{
         file::metadata::{FooterTail, ParquetMetaDataReader},
     },
 };
-use dunlin_placement::{Files, Piece, Placed};
-use futures::{StreamExt, TryStreamExt, stream};
+use dunlin_placement::{Piece, Placed};
 use quick_cache::{Weighter, sync::Cache};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{
+    Error,
+    extract::{Reader, reader::end_of},
+};
 
 const CACHE_BYTES: u64 = 32 << 20;
 const MAX_FOOTER_BYTES: u64 = 64 << 20;
@@ -45,28 +46,19 @@ static CACHE: LazyLock<Cache<Key, ArrowReaderMetadata, BySize>> =
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Footer(Vec<(u64, Piece)>);
 
-pub fn end_of(&(offset, piece): &(u64, Piece)) -> u64 {
-    offset + u64::from(piece.length)
-}
-
 impl Footer {
     pub fn from(file: &[Placed], offset: u64) -> Self {
         let pieces = file.iter().map(|placed| (placed.offset, placed.piece));
         Self(pieces.filter(|piece| end_of(piece) > offset).collect())
     }
 
-    pub async fn read(&self, files: &Files) -> Result<ArrowReaderMetadata, Error> {
+    pub async fn read(&self, reader: &Reader) -> Result<ArrowReaderMetadata, Error> {
         let last = self.0.last().ok_or_else(|| Error::Failed("it is empty".into()))?;
-        CACHE.get_or_insert_async(last, self.fetch(files, end_of(last))).await
+        CACHE.get_or_insert_async(last, self.fetch(reader, end_of(last))).await
     }
 
-    async fn fetch(&self, files: &Files, size: u64) -> Result<ArrowReaderMetadata, Error> {
-        let read = async |range: Range<u64>| {
-            let chunks = files.read_pieces(stream::iter(self.0.clone()).map(Ok), range);
-            Ok::<_, Error>(
-                chunks.map_ok(|(bytes, _)| bytes).try_collect::<Vec<_>>().await?.concat(),
-            )
-        };
+    async fn fetch(&self, reader: &Reader, size: u64) -> Result<ArrowReaderMetadata, Error> {
+        let read = |range| reader.read_whole(self.0.clone(), range);
         let no_footer =
             || Error::Failed("it does not end in a Parquet footer: is it cut short?".into());
         let mut tail = read(size.saturating_sub(FIRST_READ_BYTES)..size).await?;

@@ -4,4 +4,5 @@ mod footer;
 mod scan;
 mod shares;
 
-pub use self::{footer::Footer, scan::Scan, shares::ParquetFile};
+use self::footer::Footer;
+pub use self::{scan::RowGroups, shares::ParquetFile};

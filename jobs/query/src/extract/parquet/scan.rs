@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
 use bytes::Bytes;
 use datafusion::parquet::{
     arrow::{
@@ -12,8 +11,7 @@ use datafusion::parquet::{
     errors::{ParquetError, Result},
     file::metadata::ParquetMetaData,
 };
-use dunlin_dag::Context;
-use dunlin_placement::{FilePath, Piece};
+use dunlin_placement::Piece;
 use futures::{
     FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt,
     future::{BoxFuture, ready},
@@ -22,91 +20,79 @@ use futures::{
 use serde::{Deserialize, Serialize};
 
 use super::Footer;
-use crate::Error;
+use crate::{
+    Error,
+    extract::{Reader, text::Decoded},
+};
 
 const READS_AT_ONCE: usize = 8;
 /// Columns that lie closer than this are read together: a block is verified and inflated whole.
 const READ_ACROSS_BYTES: u64 = 64 << 10;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Scan {
-    pub path: FilePath,
-    pub footer: Footer,
-    pub projection: Vec<usize>,
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct RowGroups {
+    pub footer: Footer,
     pub numbers: Vec<usize>,
     /// Those that they lie in, by offset.
     pub pieces: BTreeMap<u64, Piece>,
 }
 
-impl Scan {
+impl RowGroups {
+    /// `projection` holds positions among the file's columns.
     pub fn batches(
         self,
-        RowGroups { numbers, pieces }: RowGroups,
+        projection: Vec<usize>,
         batch_rows: usize,
-        context: Arc<Context>,
-    ) -> impl Stream<Item = Result<RecordBatch, Error>> + Send {
+        file: Reader,
+    ) -> impl Stream<Item = Result<Decoded, Error>> + Send {
         let open = async move {
-            let metadata = self.footer.read(context.files()).await?;
-            let (schema, mut in_file_order) =
-                (Arc::new(metadata.schema().project(&self.projection)?), self.projection.clone());
+            let metadata = self.footer.read(&file).await?;
+            let mut in_file_order = projection.clone();
             in_file_order.sort_unstable();
             in_file_order.dedup();
             let mask =
                 ProjectionMask::roots(metadata.parquet_schema(), in_file_order.iter().copied());
-            let reader = Reader { context, pieces, metadata: metadata.metadata().clone() };
+            let reader =
+                Ranges { file, pieces: self.pieces, metadata: metadata.metadata().clone() };
             let builder = ParquetRecordBatchStreamBuilder::new_with_metadata(reader, metadata);
             let batches = builder
                 .with_projection(mask)
-                .with_row_groups(numbers)
+                .with_row_groups(self.numbers)
                 .with_batch_size(batch_rows)
                 .build()?;
-            Ok(batches.map(move |batch| {
-                let batch = batch.map_err(|error| {
-                    Error::Failed(format!("cannot read {}: {error}", self.path))
-                })?;
+            Ok(batches.err_into().map_ok(move |batch| {
                 let column = |wanted| {
                     batch.column(in_file_order.partition_point(|read| read < wanted)).clone()
                 };
-                let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-                Ok(RecordBatch::try_new_with_options(
-                    schema.clone(),
-                    self.projection.iter().map(column).collect(),
-                    &options,
-                )?)
+                (projection.iter().map(column).collect(), batch.num_rows()).into()
             }))
         };
         open.try_flatten_stream()
     }
 }
 
-struct Reader {
-    context: Arc<Context>,
+struct Ranges {
+    file: Reader,
     pieces: BTreeMap<u64, Piece>,
     metadata: Arc<ParquetMetaData>,
 }
 
-impl Reader {
+impl Ranges {
     fn read(&self, range: Range<u64>) -> BoxFuture<'static, Result<Bytes>> {
         let pieces =
             self.pieces.range(..range.end).map(|(offset, piece)| (*offset, *piece)).collect();
-        let chunks = self.context.read_stored(pieces, range.clone()).try_collect::<Vec<_>>();
-        let joined = chunks.map(move |chunks| {
-            let mut chunks = chunks.map_err(|error| ParquetError::External(error.into()))?;
-            let bytes = if chunks.len() == 1 { chunks.remove(0) } else { chunks.concat().into() };
+        let bytes = self.file.read_whole(pieces, range.clone()).map(move |bytes| {
+            let bytes = bytes.map_err(|error| ParquetError::External(error.into()))?;
             let is_whole = bytes.len() as u64 == range.end - range.start;
             is_whole
                 .then_some(bytes)
                 .ok_or_else(|| ParquetError::EOF("a column lies outside its row group".into()))
         });
-        joined.boxed()
+        bytes.boxed()
     }
 }
 
-impl AsyncFileReader for Reader {
+impl AsyncFileReader for Ranges {
     fn get_bytes(&mut self, range: Range<u64>) -> BoxFuture<'_, Result<Bytes>> {
         self.read(range)
     }

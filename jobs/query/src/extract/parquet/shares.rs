@@ -18,15 +18,15 @@ use datafusion::{
     physical_optimizer::pruning::PruningPredicateBuilder,
     physical_plan::metrics::ExecutionPlanMetricsSet,
 };
-use dunlin_gossip::NodeId;
-use dunlin_placement::{Files, Placed};
 
-use super::{Footer, footer::end_of, scan::RowGroups};
-use crate::Error;
+use super::{Footer, RowGroups};
+use crate::{
+    Error,
+    extract::{File, Portion},
+};
 
-#[derive(Debug, Clone)]
 pub struct ParquetFile {
-    pieces: Arc<[Placed]>,
+    file: Arc<File>,
     metadata: ArrowReaderMetadata,
 }
 
@@ -44,9 +44,10 @@ fn stored_range(group: &RowGroupMetaData) -> Option<Range<u64>> {
 }
 
 impl ParquetFile {
-    pub async fn open(files: &Files, pieces: Arc<[Placed]>) -> Result<Self, Error> {
-        let file = Self { metadata: Footer::from(&pieces, 0).read(files).await?, pieces };
-        let size = file.pieces.last().map_or(0, |last| end_of(&(last.offset, last.piece)));
+    pub async fn open(file: Arc<File>) -> Result<Self, Error> {
+        let (metadata, size) =
+            (Footer::from(&file.pieces, 0).read(&file.reader).await?, file.range().end);
+        let file = Self { file, metadata };
         match file
             .groups()
             .iter()
@@ -65,9 +66,9 @@ impl ParquetFile {
         self.metadata.metadata().row_groups()
     }
 
-    pub fn footer(&self) -> Footer {
+    fn footer(&self) -> Footer {
         let after_rows = self.groups().iter().filter_map(stored_range).map(|range| range.end).max();
-        Footer::from(&self.pieces, after_rows.unwrap_or(0))
+        Footer::from(&self.file.pieces, after_rows.unwrap_or(0))
     }
 
     /// The row groups whose statistics do not rule out that `filter` holds for a row.
@@ -94,38 +95,31 @@ impl ParquetFile {
         DFParquetMetadata::statistics_from_parquet_metadata(&kept, &self.schema())
     }
 
-    /// Row groups go together if most of each lies on the same nodes. There is always one share,
-    /// and without `share_bytes` no more.
-    pub fn shares(
-        &self,
-        groups: &[usize],
-        share_bytes: Option<u64>,
-    ) -> Vec<(Vec<NodeId>, RowGroups)> {
-        let (mut shares, mut open) = (Vec::<(_, RowGroups)>::new(), BTreeMap::new());
+    /// Row groups go together if most of each lies on the same nodes. Without `share_bytes` all do.
+    pub fn portions(&self, groups: &[usize], share_bytes: Option<u64>) -> Vec<Portion<RowGroups>> {
+        let (mut portions, mut open, footer) =
+            (Vec::<Portion<RowGroups>>::new(), BTreeMap::new(), self.footer());
         for &number in groups {
             let range = stored_range(&self.groups()[number]).unwrap_or(0..0);
-            let from = |offset| {
-                self.pieces
-                    .partition_point(|placed| end_of(&(placed.offset, placed.piece)) <= offset)
-            };
-            let pieces = self.pieces[from(range.start)..]
-                .iter()
-                .take_while(|placed| placed.offset < range.end);
-            let middle = self.pieces.get(from(range.start.midpoint(range.end)));
-            let mut holders = middle.map(|placed| placed.holders.clone()).unwrap_or_default();
-            holders.sort();
-
-            let (key, bytes) = (share_bytes.map(|_| holders.clone()), range.end - range.start);
+            let (holders, bytes) = (self.file.holders_of(&range), range.end - range.start);
+            let key = share_bytes.map(|_| holders.clone());
             let has_room =
-                |(_, taken): &(usize, u64)| share_bytes.is_none_or(|most| taken + bytes <= most);
-            let (share, taken) = open.remove(&key).filter(has_room).unwrap_or_else(|| {
-                shares.push((holders, RowGroups::default()));
-                (shares.len() - 1, 0)
+                |it: &usize| share_bytes.is_none_or(|most| portions[*it].bytes + bytes <= most);
+            let position = open.remove(&key).filter(has_room).unwrap_or_else(|| {
+                let work = RowGroups {
+                    footer: footer.clone(),
+                    numbers: Vec::new(),
+                    pieces: BTreeMap::new(),
+                };
+                portions.push(Portion { holders, bytes: 0, work });
+                portions.len() - 1
             });
-            open.insert(key, (share, taken + bytes));
-            shares[share].1.numbers.push(number);
-            shares[share].1.pieces.extend(pieces.map(|placed| (placed.offset, placed.piece)));
+            open.insert(key, position);
+            let portion = &mut portions[position];
+            portion.bytes += bytes;
+            portion.work.numbers.push(number);
+            portion.work.pieces.extend(self.file.pieces_of(&range));
         }
-        if shares.is_empty() { vec![Default::default()] } else { shares }
+        portions
     }
 }

@@ -18,6 +18,7 @@ use crate::{
         leaf::{Deal, Leaf, Source},
         partitions, wire,
     },
+    user::ApplyExec,
     vertex::{Code, Sieve, Sink},
 };
 
@@ -124,6 +125,7 @@ fn describe(plan: &Plan, verbs: &mut Vec<&'static str>) {
     plan.children().into_iter().for_each(|child| describe(child, verbs));
     let verb = match plan.name() {
         "ExtractExec" => "extract",
+        "ApplyExec" => plan.downcast_ref().map_or("apply", ApplyExec::verb),
         "FilterExec" => "filter",
         "AggregateExec" => "aggregate",
         "SortPreservingMergeExec" => "merge",

@@ -38,13 +38,15 @@ use super::{
     Plan,
     broadcast::can_broadcast,
     leaf::{Deal, Leaf},
+    nested::Nested,
     partitions, wire,
 };
 use crate::vertex::Sink;
 
 /// Operators whose partition `n` needs partition `n` of each input, and nothing else.
-const INDEPENDENT: [&str; 16] = [
+const INDEPENDENT: [&str; 17] = [
     "AggregateExec",
+    "ApplyExec",
     "BoundedWindowAggExec",
     "BufferExec",
     "CooperativeExec",
@@ -69,8 +71,10 @@ struct Shared {
 }
 
 pub struct Cutter<'a> {
-    graph: &'a mut Graph,
+    pub(super) graph: &'a mut Graph,
     ring: &'a Ring,
+    /// The rowsets that have stages of their own.
+    shared: Vec<(Plan, StageId)>,
     subqueries: Vec<Scope>,
     materialized: BTreeMap<u64, Shared>,
     sieves: Vec<Awaited>,
@@ -83,6 +87,7 @@ impl<'a> Cutter<'a> {
         Self {
             graph,
             ring,
+            shared: Vec::new(),
             subqueries: Vec::new(),
             materialized: BTreeMap::new(),
             sieves: Vec::new(),
@@ -98,6 +103,14 @@ impl<'a> Cutter<'a> {
         self.finish(draft, root, sink, None)
     }
 
+    /// The same, unless that very plan has been added in this way before.
+    pub fn add_shared(&mut self, plan: &Plan, sink: Sink) -> Result<StageId> {
+        if let Some((_, stage)) = self.shared.iter().find(|(it, _)| Arc::ptr_eq(it, plan)) {
+            return Ok(*stage);
+        }
+        self.add(plan, sink).inspect(|stage| self.shared.push((plan.clone(), *stage)))
+    }
+
     /// `plan` as part of the stage in `draft`, where vertex `first` executes its partition 0.
     fn lower(&mut self, plan: &Plan, draft: &mut Draft, first: usize) -> Result<Plan> {
         let is_alone = partitions(plan) == 1
@@ -105,6 +118,17 @@ impl<'a> Cutter<'a> {
         if let Some(scan) = plan.downcast_ref::<Leaf>() {
             let sieves = self.sieves.extract_if(.., |sieve| Arc::ptr_eq(&sieve.scan, plan));
             Ok(draft.scan(scan, sieves, first))
+        } else if let Some(nested) = plan.downcast_ref::<Nested>() {
+            if !nested.is_shared {
+                return self.lower(&nested.plan, draft, first);
+            }
+            draft.is_rigid = true;
+            Ok(draft.receive(
+                plan,
+                self.add_shared(&nested.plan, Sink::Plain)?,
+                Edge::Pointwise,
+                first,
+            ))
         } else if let Some(scope) = plan.downcast_ref::<ScalarSubqueryExec>() {
             self.subqueries.push(Scope::of(scope));
             self.lower(scope.input(), draft, first)

@@ -13,11 +13,12 @@ use arrow::{
     array::{ArrayRef, Int32Builder, Int64Builder, StringBuilder, TimestampMicrosecondBuilder},
     datatypes::{DataType, Field, Schema, TimeUnit},
 };
-use chrono::DateTime;
 
-use super::Columns;
-
-const ZONE: &str = "UTC";
+use super::{Decoded, Decoder};
+use crate::{
+    Error,
+    cell::{UTC, micros_in_utc},
+};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 struct Hit<'a> {
@@ -64,7 +65,7 @@ pub fn schema() -> Schema {
     let field = |(name, value)| match value {
         Value::Text(_) => Field::new(name, DataType::Utf8, true),
         Value::Time => {
-            Field::new(name, DataType::Timestamp(TimeUnit::Microsecond, Some(ZONE.into())), true)
+            Field::new(name, DataType::Timestamp(TimeUnit::Microsecond, Some(UTC.into())), true)
         }
         Value::Status => Field::new(name, DataType::Int32, true),
         Value::Bytes => Field::new(name, DataType::Int64, true),
@@ -113,7 +114,7 @@ fn number<T: std::str::FromStr>(
 fn parse(line: &str) -> Result<Hit<'_>, &'static str> {
     // Servers escape it, so it is a line end, and the hits after it would pass for extra fields.
     if line.trim_ascii_end().contains('\r') {
-        return Err("it holds a bare carriage return; lines must end in LF or CRLF");
+        return Err("it holds a bare carriage return, and the file's other lines end otherwise");
     }
     let mut rest = line;
     let (client, ident) = (word(&mut rest), word(&mut rest));
@@ -144,10 +145,11 @@ fn parse(line: &str) -> Result<Hit<'_>, &'static str> {
 
 /// Microseconds since 1970, from `17/May/2015:10:05:03 +0000` or nginx's `$time_iso8601`.
 fn parse_time(text: &str) -> Result<i64, &'static str> {
-    let time = DateTime::parse_from_str(text, "%d/%b/%Y:%H:%M:%S%.f %z")
-        .or_else(|_| DateTime::parse_from_rfc3339(text));
-    time.map(|time| time.timestamp_micros())
-        .map_err(|_| "its time is not like 17/May/2015:10:05:03 +0000")
+    micros_in_utc(text).ok_or("its time is not like 17/May/2015:10:05:03 +0000")
+}
+
+pub fn is_hit(line: &str) -> bool {
+    parse(line).is_ok_and(|hit| parse_time(hit.time).is_ok())
 }
 
 enum Column {
@@ -160,14 +162,15 @@ enum Column {
 pub struct LogColumns {
     columns: Vec<Column>,
     /// Neighbouring lines mostly share their second.
-    last_time: Option<(String, i64)>,
+    last_time: (String, Option<i64>),
+    rows: usize,
 }
 
 impl LogColumns {
     pub fn new(projection: &[usize]) -> Self {
         let column = |(_, value): &(&str, Value)| match value {
             Value::Text(text) => Column::Text(*text, StringBuilder::new()),
-            Value::Time => Column::Time(TimestampMicrosecondBuilder::new().with_timezone(ZONE)),
+            Value::Time => Column::Time(TimestampMicrosecondBuilder::new().with_timezone(UTC)),
             Value::Status => Column::Status(Int32Builder::new()),
             Value::Bytes => Column::Bytes(Int64Builder::new()),
         };
@@ -177,22 +180,25 @@ impl LogColumns {
                 .filter_map(|position| COLUMNS.get(*position))
                 .map(column)
                 .collect(),
-            last_time: None,
+            last_time: Default::default(),
+            rows: 0,
         }
     }
 }
 
-impl Columns for LogColumns {
+impl Decoder for LogColumns {
     /// Checks every field, asked for or not, so that which lines count never depends on the query.
-    fn push(&mut self, line: &str) -> Result<bool, &'static str> {
-        if line.trim_ascii().is_empty() {
-            return Ok(false);
-        }
+    fn push(&mut self, line: &str) -> Result<(), String> {
         let hit = parse(line)?;
-        let time = match &self.last_time {
-            Some((text, time)) if text == hit.time => *time,
-            _ => self.last_time.insert((hit.time.to_owned(), parse_time(hit.time)?)).1,
+        let time = match &mut self.last_time {
+            (text, Some(time)) if text == hit.time => *time,
+            (text, time) => {
+                let parsed = parse_time(hit.time)?;
+                hit.time.clone_into(text);
+                *time.insert(parsed)
+            }
         };
+        self.rows += 1;
         for column in &mut self.columns {
             match column {
                 Column::Text(text, values) => values.append_option(text(&hit)),
@@ -201,10 +207,10 @@ impl Columns for LogColumns {
                 Column::Bytes(values) => values.append_option(hit.bytes),
             }
         }
-        Ok(true)
+        Ok(())
     }
 
-    fn finish(&mut self) -> Vec<ArrayRef> {
+    fn finish(&mut self) -> Result<Decoded, Error> {
         let finish = |column: &mut Column| -> ArrayRef {
             match column {
                 Column::Text(_, values) => Arc::new(values.finish()),
@@ -213,7 +219,7 @@ impl Columns for LogColumns {
                 Column::Bytes(values) => Arc::new(values.finish()),
             }
         };
-        self.columns.iter_mut().map(finish).collect()
+        Ok((self.columns.iter_mut().map(finish).collect(), std::mem::take(&mut self.rows)).into())
     }
 }
 
@@ -227,14 +233,14 @@ mod tests {
     const FRONT: &str = "192.0.2.1 - - [31/Jan/2026:23:30:00 -0130]";
 
     /// The columns from `first` on, joined by `|`.
-    fn row(line: &str, first: usize) -> Result<String, &'static str> {
+    fn row(line: &str, first: usize) -> Result<String, String> {
         let mut columns = LogColumns::new(&(first..COLUMNS.len()).collect::<Vec<_>>());
         columns.push(line)?;
         let options = FormatOptions::new().with_null("∅");
         let show = |column: &ArrayRef| {
             ArrayFormatter::try_new(column, &options).unwrap().value(0).to_string()
         };
-        Ok(columns.finish().iter().map(show).collect::<Vec<_>>().join("|"))
+        Ok(columns.finish().unwrap().arrays.iter().map(show).collect::<Vec<_>>().join("|"))
     }
 
     #[test]
@@ -282,8 +288,8 @@ mod tests {
             line.insert_str(place.index(line.len()), &inserted);
             let line = &line[..line.ceil_char_boundary(2 * cut.index(line.len()))];
             let mut columns = LogColumns::new(&[0, 3, 7, 12]);
-            let rows = usize::from(columns.push(line) == Ok(true));
-            prop_assert!(columns.finish().iter().all(|column| column.len() == rows));
+            let rows = usize::from(columns.push(line) == Ok(()));
+            prop_assert!(columns.finish().unwrap().arrays.iter().all(|column| column.len() == rows));
         }
     }
 }

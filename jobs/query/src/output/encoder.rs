@@ -1,8 +1,9 @@
 //! Rows as the bytes of a file, for outputs and for the terminal.
 
+use std::sync::Arc;
+
 use arrow::{
     array::RecordBatch,
-    csv,
     datatypes::SchemaRef,
     ipc::writer::FileWriter,
     json::{self, writer::LineDelimited},
@@ -10,85 +11,73 @@ use arrow::{
 use datafusion::parquet::{
     arrow::ArrowWriter, basic::Compression, file::properties::WriterProperties,
 };
-use dunlin_placement::Cut;
-use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use super::{CsvStyle, Format};
+use crate::{
+    Error,
+    cell::{Rows, Value},
+    host::Host,
+    user::{Argument, Routine, UserCode, on_row},
+};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Format {
-    /// With a header row.
-    Csv,
-    Tsv,
-    /// One object a line.
-    Json,
-    Parquet,
-    Arrow,
-}
-
-impl Format {
-    /// By the extension of `path`. One that says nothing means CSV.
-    pub(crate) fn of_output(path: &str) -> Result<Self, String> {
-        match path.rsplit_once('.').map(|(_, extension)| extension.to_ascii_lowercase()).as_deref()
-        {
-            Some("tsv") => Ok(Self::Tsv),
-            Some("json" | "jsonl" | "ndjson") => Ok(Self::Json),
-            Some("parquet") => Ok(Self::Parquet),
-            Some("arrow" | "feather") => Ok(Self::Arrow),
-            Some(packed @ ("gz" | "zst")) => {
-                Err(format!("outputs are compressed as they are stored, and cannot be `.{packed}`"))
-            }
-            _ => Ok(Self::Csv),
-        }
-    }
-
-    pub(crate) fn cut(self) -> Cut {
-        match self {
-            Self::Csv | Self::Tsv | Self::Json => Cut::After(b'\n'),
-            Self::Parquet | Self::Arrow => Cut::Anywhere,
-        }
-    }
-}
+/// A row group is held in memory until it is full.
+const ROW_GROUP_BYTES: usize = 16 << 20;
 
 /// Takes batches, and gives back the bytes that are ready.
 pub struct Encoder(Writer);
 
 enum Writer {
-    Delimited { delimiter: u8, header: Vec<u8> },
+    Delimited { style: CsvStyle, header: Vec<u8> },
     Json,
     Parquet(Box<ArrowWriter<Vec<u8>>>),
     Arrow(Box<FileWriter<Vec<u8>>>),
+    Code(Routine),
 }
 
-fn delimited(batch: &RecordBatch, delimiter: u8, with_header: bool) -> Result<Vec<u8>, Error> {
-    let mut bytes = Vec::new();
-    csv::WriterBuilder::new()
-        .with_delimiter(delimiter)
-        .with_header(with_header)
-        .build(&mut bytes)
-        .write(batch)?;
-    Ok(bytes)
+/// A line for each row for which `routine` returns anything.
+fn shown(routine: &Routine, batch: &RecordBatch) -> Result<Vec<u8>, Error> {
+    let (mut text, names) =
+        (String::new(), batch.schema_ref().fields().iter().map(|it| it.name().as_str()));
+    for row in Rows::of(names, batch.columns(), batch.num_rows())? {
+        match routine
+            .call(vec![Argument::Value(Value::Row(row.clone()))], None)
+            .map_err(|cause| on_row(cause, &row))?
+        {
+            Value::Null => {}
+            Value::List(_) | Value::Row(_) => {
+                return Err(on_row(routine.blame("it returns a table, and not text"), &row));
+            }
+            line => {
+                let line = line.to_string();
+                text.extend([line.strip_suffix('\n').unwrap_or(&line), "\n"]);
+            }
+        }
+    }
+    Ok(text.into())
 }
 
 impl Encoder {
     pub fn new(format: Format, schema: SchemaRef) -> Result<Self, Error> {
         Ok(Self(match format {
-            Format::Csv | Format::Tsv => {
-                let delimiter = if format == Format::Tsv { b'\t' } else { b',' };
-                Writer::Delimited {
-                    delimiter,
-                    header: delimited(&RecordBatch::new_empty(schema), delimiter, true)?,
-                }
-            }
+            Format::Csv(style) => Writer::Delimited {
+                header: style.write(&RecordBatch::new_empty(schema), true)?,
+                style,
+            },
             Format::Json => Writer::Json,
             Format::Parquet => {
-                let properties =
-                    WriterProperties::builder().set_compression(Compression::SNAPPY).build();
+                let properties = WriterProperties::builder()
+                    .set_compression(Compression::SNAPPY)
+                    .set_max_row_group_bytes(Some(ROW_GROUP_BYTES))
+                    .build();
                 let writer = ArrowWriter::try_new(Vec::new(), schema, Some(properties));
                 Writer::Parquet(writer?.into())
             }
             Format::Arrow => Writer::Arrow(FileWriter::try_new(Vec::new(), &schema)?.into()),
         }))
+    }
+
+    pub(super) fn of_code(code: &UserCode, host: &Arc<Host>) -> Result<Self, Error> {
+        Routine::new(code, host).map(|routine| Self(Writer::Code(routine)))
     }
 
     /// For a part of a file other than its first.
@@ -101,9 +90,10 @@ impl Encoder {
 
     pub fn write(&mut self, batch: &RecordBatch) -> Result<Vec<u8>, Error> {
         match &mut self.0 {
-            Writer::Delimited { delimiter, header } => {
-                Ok([std::mem::take(header), delimited(batch, *delimiter, false)?].concat())
+            Writer::Delimited { style, header } => {
+                Ok([std::mem::take(header), style.write(batch, false)?].concat())
             }
+            Writer::Code(routine) => tokio::task::block_in_place(|| shown(routine, batch)),
             Writer::Json => {
                 let mut writer = json::WriterBuilder::new()
                     .with_explicit_nulls(true)
@@ -125,7 +115,7 @@ impl Encoder {
     pub fn finish(self) -> Result<Vec<u8>, Error> {
         match self.0 {
             Writer::Delimited { header, .. } => Ok(header),
-            Writer::Json => Ok(Vec::new()),
+            Writer::Json | Writer::Code(_) => Ok(Vec::new()),
             Writer::Parquet(writer) => Ok(writer.into_inner()?),
             Writer::Arrow(writer) => Ok(writer.into_inner()?),
         }

@@ -1,0 +1,111 @@
+//! `OUTPUT`.
+
+use std::sync::Arc;
+
+use dunlin_placement::FilePath;
+
+use super::{Delivery, Purpose, Scope};
+use crate::{
+    Error, Format,
+    cell::type_name,
+    output::Outputter,
+    script::{Location, Output, Using},
+    user::Role,
+};
+
+pub struct Target {
+    pub path: FilePath,
+    pub outputter: Outputter,
+    /// With any, `path` is a folder.
+    pub partition_by: Vec<usize>,
+}
+
+impl Delivery {
+    pub fn targets(&self) -> &[Target] {
+        if let Purpose::Rows(targets) = &self.purpose { targets } else { &[] }
+    }
+}
+
+impl Target {
+    fn overlaps(&self, other: &Self) -> bool {
+        let holds = |folder: &Self, it: &Self| {
+            !folder.partition_by.is_empty()
+                && it.path.as_str().starts_with(&format!("{}/", folder.path))
+        };
+        self.path == other.path || holds(self, other) || holds(other, self)
+    }
+}
+
+impl Scope<'_> {
+    pub(super) async fn output(
+        &mut self,
+        at: Location,
+        Output { rowset, path, using, partition_by: names }: Output,
+    ) -> Result<(), Error> {
+        if self.import_depth > 0 {
+            return Err(
+                self.mistake(at, "a script that is imported has no OUTPUT, and ends with EXPORT")
+            );
+        }
+        let rowset = self.named_or_last(at, rowset.as_ref(), "OUTPUT")?;
+        let (fields, mut partition_by) = (rowset.schema.fields(), Vec::new());
+        for name in &names {
+            let column = self.column_in(name, fields.iter().map(|it| it.name().as_str()))?;
+            let cause = match fields[column].data_type() {
+                _ if partition_by.contains(&column) => "it is named twice".into(),
+                _ if partition_by.len() + 1 == fields.len() => {
+                    "no column would be left for the files".into()
+                }
+                nested if nested.is_nested() => format!("it is a {}", type_name(nested)),
+                _ => {
+                    partition_by.push(column);
+                    continue;
+                }
+            };
+            return Err(
+                self.mistake(name.at, format!("cannot partition by `{}`: {cause}", name.text))
+            );
+        }
+
+        let format = Format::of_path(&path.text).map_err(|cause| self.mistake(path.at, cause))?;
+        let outputter = match using {
+            None => Outputter::Format(format),
+            Some(Using { name, mut options }) => {
+                let outputter = match format.named(&name.text, &mut options) {
+                    Some(format) => Outputter::Format(format),
+                    None => Outputter::Code(
+                        self.code(Role::Outputter, &name, &mut options, &Format::NAMES).await?,
+                    ),
+                };
+                self.finish(options).map(|()| outputter)?
+            }
+        };
+        let text = if names.is_empty() { &path.text } else { path.text.trim_end_matches('/') };
+        let target = Target {
+            path: FilePath::writable(text)
+                .map_err(|error| self.mistake(path.at, error.to_string()))?,
+            outputter,
+            partition_by,
+        };
+        if let Some(other) = self
+            .binder
+            .deliveries
+            .iter()
+            .flat_map(Delivery::targets)
+            .find(|it| it.overlaps(&target))
+        {
+            return Err(self.mistake(path.at, format!("the script already writes {}", other.path)));
+        }
+        let is_same = |it: &mut Delivery| {
+            Arc::ptr_eq(&it.rowset, &rowset) && matches!(it.purpose, Purpose::Rows(_))
+        };
+        let earlier = self
+            .binder
+            .deliveries
+            .extract_if(.., is_same)
+            .flat_map(|it| if let Purpose::Rows(all) = it.purpose { all } else { Vec::new() });
+        let targets = earlier.chain([target]).collect();
+        self.deliver(rowset, Purpose::Rows(targets));
+        Ok(())
+    }
+}

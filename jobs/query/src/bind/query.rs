@@ -1,0 +1,289 @@
+//! A query or an `EXTRACT` as a logical plan over files and rowsets.
+
+use std::{collections::BTreeMap, ops::ControlFlow, sync::Arc};
+
+use arrow::datatypes::Field;
+use datafusion::{
+    catalog::TableProvider,
+    common::{Column, ScalarValue, SchemaError},
+    datasource::ViewTable,
+    error::DataFusionError,
+    logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder},
+    sql::sqlparser::ast::{
+        Ident, ObjectName, ObjectNamePart, Query, Select, SelectItem, SetExpr, TableAlias,
+        TableFactor, VisitMut, VisitorMut,
+    },
+};
+use futures::future::try_join_all;
+
+use super::{Scope, folding::Folding, statement::scan_of};
+use crate::{
+    Error,
+    error::no_such,
+    extract::TableId,
+    plan::rowset::Rowset,
+    script::{Location, Mistake, Name, Sql, Using},
+    source::{FileTable, Reading},
+};
+
+const MAX_TABLES: usize = 1000;
+
+/// A name as DataFusion files it.
+fn normalized(name: &Ident) -> String {
+    if name.quote_style.is_some() { name.value.clone() } else { name.value.to_lowercase() }
+}
+
+/// Finds what a query reads, and gives each path a table of its own.
+struct Finder<'a> {
+    rowsets: &'a BTreeMap<String, Arc<Rowset>>,
+    strings: BTreeMap<String, Location>,
+    /// What each enclosing query defines with `WITH`.
+    local_names: Vec<Vec<String>>,
+    /// Each under the name that the query now has for it.
+    paths: Vec<(Ident, Name)>,
+    named: Vec<(Ident, Arc<Rowset>)>,
+    aliases: Vec<Ident>,
+    has_star: bool,
+}
+
+impl VisitorMut for Finder<'_> {
+    type Break = Mistake;
+
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Mistake> {
+        let tables = query.with.iter().flat_map(|with| &with.cte_tables);
+        self.local_names.push(tables.map(|table| normalized(&table.alias.name)).collect());
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_query(&mut self, _: &mut Query) -> ControlFlow<Mistake> {
+        self.local_names.pop();
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Mistake> {
+        self.has_star |= select
+            .projection
+            .iter()
+            .any(|it| matches!(it, SelectItem::Wildcard(_) | SelectItem::QualifiedWildcard(..)));
+        self.aliases.extend(aliases_of(select));
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Mistake> {
+        let TableFactor::Table { name: ObjectName(parts), alias, args: None, .. } = table else {
+            return ControlFlow::Continue(());
+        };
+        let (whole, at) = (
+            ObjectName(parts.clone()),
+            parts.first().and_then(ObjectNamePart::as_ident).map(|name| name.span.start),
+        );
+        let unknown = || {
+            let hint = no_such("table", &whole.to_string(), self.rowsets.keys());
+            ControlFlow::Break(Mistake(
+                at,
+                if hint.ends_with('?') { hint } else { format!("{hint}; a path goes in quotes") },
+            ))
+        };
+        let [ObjectNamePart::Identifier(name)] = &mut parts[..] else { return unknown() };
+        if self.paths.len() + self.named.len() >= MAX_TABLES {
+            return ControlFlow::Break(Mistake(
+                at,
+                format!("a query reads at most {MAX_TABLES} tables; a glob counts as one"),
+            ));
+        } else if let Some(rowset) = self.rowsets.get(&name.value.to_lowercase()) {
+            self.named.push((name.clone(), rowset.clone()));
+        } else if self.local_names.iter().flatten().any(|it| *it == normalized(name)) {
+        } else if name.quote_style.is_some() {
+            let as_string = self.strings.get(&name.value).filter(|_| name.span.start.line == 0);
+            let path = Name {
+                at: as_string.copied().unwrap_or(name.span.start),
+                text: name.value.clone(),
+            };
+            name.quote_style = Some('"');
+            alias.get_or_insert_with(|| TableAlias {
+                explicit: true,
+                name: name.clone(),
+                columns: Vec::new(),
+                at: None,
+            });
+            name.value = format!("input {}", self.paths.len());
+            self.paths.push((name.clone(), path));
+        } else {
+            return unknown();
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+fn aliases_of(select: &Select) -> impl Iterator<Item = Ident> {
+    select.projection.iter().filter_map(|it| {
+        if let SelectItem::ExprWithAlias { alias, .. } = it { Some(alias.clone()) } else { None }
+    })
+}
+
+/// `plan` with the columns that `name_of` gives another name under that.
+fn renamed<'a>(
+    plan: LogicalPlan,
+    name_of: impl Fn(&str) -> Option<&'a str>,
+) -> Result<LogicalPlan, Error> {
+    let new_name = |column: &Column| name_of(&column.name).filter(|it| *it != column.name);
+    let columns = plan.schema().columns();
+    if columns.iter().all(|column| new_name(column).is_none()) {
+        return Ok(plan);
+    }
+    let pick =
+        |column: Column| new_name(&column).into_iter().fold(Expr::Column(column), Expr::alias);
+    Ok(LogicalPlanBuilder::from(plan).project(columns.into_iter().map(pick))?.build()?)
+}
+
+impl Scope<'_> {
+    pub(super) async fn query(
+        &mut self,
+        Sql { at, mut query, mut usings, strings }: Sql,
+    ) -> Result<LogicalPlan, Error> {
+        let (local_names, paths, named, aliases) = Default::default();
+        let mut finder = Finder {
+            rowsets: &self.rowsets,
+            strings,
+            local_names,
+            paths,
+            named,
+            aliases,
+            has_star: false,
+        };
+        query
+            .visit(&mut finder)
+            .break_value()
+            .map_or(Ok(()), |mistake| Err(self.blame(mistake)))?;
+        let Finder { paths, named, aliases, has_star, .. } = finder;
+        let mut readings = Vec::new();
+        for (_, Name { at, text }) in &paths {
+            let extractor = self.extractor(usings.remove(at), false).await?;
+            readings.push((
+                *at,
+                Reading {
+                    paths: vec![text.clone()],
+                    extractor,
+                    declared: Vec::new(),
+                    is_open: has_star,
+                },
+            ));
+        }
+        if let Some(unused) = usings.into_values().next() {
+            return Err(self.mistake(
+                unused.name.at,
+                "USING belongs after a path that is read, in FROM or JOIN",
+            ));
+        }
+        let files = paths.into_iter().map(|(name, _)| name).zip(self.tables(readings).await?);
+        let tables: Vec<_> =
+            files.chain(named.into_iter().map(|(name, rowset)| (name, rowset as _))).collect();
+
+        let mut folding = Folding::default();
+        tables.iter().for_each(|(_, table)| folding.add_table(table.schema().fields()));
+        tables.iter().for_each(|(_, table)| {
+            table.schema().fields().iter().for_each(|it| folding.add_nested(it.data_type()))
+        });
+        aliases.iter().for_each(|alias| folding.add(&alias.value, alias.quote_style.is_some()));
+        let own_aliases: Vec<_> = if let SetExpr::Select(select) = &*query.body {
+            aliases_of(select).collect()
+        } else {
+            Vec::new()
+        };
+        query
+            .visit(&mut folding)
+            .break_value()
+            .map_or(Ok(()), |mistake| Err(self.blame(mistake)))?;
+        for (mut name, mut table) in tables {
+            let schema = table.schema();
+            if schema.fields().iter().any(|it| folding.spelling(it.name()) != it.name()) {
+                let spelling =
+                    |name: &str| Some(folding.spelling(schema.field_with_name(name).ok()?.name()));
+                table =
+                    Arc::new(ViewTable::new(renamed(scan_of(table)?.build()?, spelling)?, None));
+            }
+            folding.fold(&mut name).map_err(|mistake| self.blame(mistake))?;
+            self.session.define(&normalized(&name), table)?;
+        }
+        let plan =
+            self.session.logical(query).await.map_err(|error| self.planning_mistake(at, error))?;
+        renamed(plan, |name| {
+            own_aliases
+                .iter()
+                .map(|it| it.value.as_str())
+                .find(|alias| folding.spelling(alias) == name)
+        })
+    }
+
+    pub(super) async fn extract(
+        &mut self,
+        columns: Vec<(Location, Field)>,
+        paths: Vec<Name>,
+        using: Option<Using>,
+    ) -> Result<LogicalPlan, Error> {
+        let extractor = self.extractor(using, !columns.is_empty()).await?;
+        if extractor.code.is_some() {
+            self.check_produced(&columns)?;
+        }
+        let (at, paths) = (paths[0].at, paths.into_iter().map(|it| it.text).collect());
+        let reading = Reading {
+            paths,
+            extractor,
+            is_open: columns.is_empty(),
+            declared: columns.into_iter().map(|(_, it)| it).collect(),
+        };
+        Ok(scan_of(self.tables(vec![(at, reading)]).await?.remove(0))?.build()?)
+    }
+
+    async fn tables(
+        &mut self,
+        readings: Vec<(Location, Reading)>,
+    ) -> Result<Vec<Arc<dyn TableProvider>>, Error> {
+        let first = self.binder.tables;
+        self.binder.tables += readings.len();
+        let scope = &*self;
+        let open = |(number, (at, reading))| async move {
+            let table =
+                FileTable::new(TableId(first + number), scope.binder.origin.clone(), reading).await;
+            Ok(Arc::new(table.map_err(|error| scope.place(at, error))?) as _)
+        };
+        try_join_all(readings.into_iter().enumerate().map(open)).await
+    }
+
+    pub(super) async fn constant(&mut self, sql: Sql) -> Result<ScalarValue, Error> {
+        let (at, plan) = (sql.at, self.query(sql).await?);
+        if let LogicalPlan::Projection(picks) =
+            self.session.optimize(&plan).map_err(|error| self.planning_mistake(at, error))?
+            && let ([only], LogicalPlan::EmptyRelation(_)) = (&picks.expr[..], &*picks.input)
+            && let Expr::Literal(value, _) = only.clone().unalias()
+        {
+            return Ok(value);
+        }
+        Err(self.mistake(at, "a variable's value must be one constant, which reads no rows"))
+    }
+
+    /// Points at the token that DataFusion blames, or else at `start`.
+    pub(super) fn planning_mistake(&self, start: Location, error: DataFusionError) -> Error {
+        let first = error.iter().next().unwrap_or(&error);
+        let span = first
+            .diagnostic()
+            .and_then(|diagnostic| diagnostic.span)
+            .filter(|span| span.start.line > 0);
+        let at = span.map_or(start, |span| Location::new(span.start.line, span.start.column));
+        if let DataFusionError::SchemaError(cause, _) = first.find_root()
+            && let SchemaError::FieldNotFound { field, valid_fields } = &**cause
+            && valid_fields.iter().all(|it| it.name != field.name)
+        {
+            let mut seen = std::collections::BTreeSet::new();
+            return self.mistake(
+                at,
+                no_such(
+                    "column",
+                    &field.name,
+                    valid_fields.iter().map(|it| &it.name).filter(|it| seen.insert(*it)),
+                ),
+            );
+        }
+        self.place(at, error.into())
+    }
+}

@@ -1,0 +1,216 @@
+//! What one vertex reads of one file, and how that becomes rows of its table.
+
+use std::{ops::Range, sync::Arc};
+
+use arrow::{
+    array::{ArrayRef, AsArray, RecordBatch, RecordBatchOptions},
+    compute::{CastOptions, cast, max, min},
+    datatypes::{DataType, Field, Int64Type, SchemaRef},
+};
+use bytes::Bytes;
+use datafusion::common::{ScalarValue, nested_struct::cast_column};
+use dunlin_gossip::NodeId;
+use dunlin_placement::FilePath;
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    arrow_ipc::Batches,
+    findings::Zone,
+    parquet::RowGroups,
+    text::{Decoded, Span, Text},
+};
+use crate::{Error, cell::Spelling, error::excerpt, host::Host, ipc};
+
+/// Numbers the paths and globs that a script reads.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct TableId(pub usize);
+
+/// What all the vertices that read a table are told.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Scan {
+    pub table: TableId,
+    /// As the script has it.
+    pub name: String,
+    /// The schema of the columns that are decoded. These are all, where a bad value would drop its
+    /// line: which lines count must not depend on the query.
+    pub decoded: Bytes,
+    /// Of those, the ones that the query wants, and the ones whose bounds are to be noted.
+    pub picks: Vec<usize>,
+    pub zoned: Vec<usize>,
+    /// Whether the query asks for every column there is, and would miss one that turns up late.
+    pub wants_all: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Part {
+    pub path: FilePath,
+    /// For each decoded column.
+    pub supplies: Vec<Supply>,
+    pub stretch: Stretch,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Supply {
+    Own(Own),
+    /// From the file's path, or NULL for a column that only other files have.
+    Constant(Option<String>),
+}
+
+/// A column as its file knows it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Own {
+    pub name: String,
+    pub position: usize,
+    pub spelling: Spelling,
+}
+
+/// The same for a decoder, with the type that its table wants.
+pub struct Wanted {
+    pub field: Field,
+    pub position: usize,
+    pub spelling: Spelling,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Stretch {
+    Text(Text, Span),
+    Parquet(RowGroups),
+    Arrow(Batches),
+}
+
+/// Work that is best done on one of some nodes.
+pub struct Portion<T> {
+    pub holders: Vec<NodeId>,
+    pub bytes: u64,
+    pub work: T,
+}
+
+impl<T> Portion<T> {
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Portion<U> {
+        Portion { holders: self.holders, bytes: self.bytes, work: change(self.work) }
+    }
+}
+
+type BatchStream = BoxStream<'static, Result<RecordBatch, Error>>;
+
+impl Scan {
+    pub fn batches(
+        self,
+        parts: Vec<Part>,
+        batch_rows: usize,
+        host: Arc<Host>,
+    ) -> Result<BatchStream, Error> {
+        let (schema, picks) = (ipc::decode_schema(&self.decoded)?, self.picks.clone());
+        let read = move |part: Part| self.read(part, schema.clone(), batch_rows, &host);
+        let batches = stream::iter(parts).map(read).try_flatten();
+        Ok(batches.map(move |batch| Ok(batch?.project(&picks)?)).boxed())
+    }
+
+    fn read(
+        &self,
+        part: Part,
+        schema: SchemaRef,
+        batch_rows: usize,
+        host: &Arc<Host>,
+    ) -> Result<BatchStream, Error> {
+        let Part { path, supplies, stretch } = part;
+        let wanted = |(supply, field): (&Supply, &Arc<Field>)| match supply {
+            Supply::Own(Own { name, position, spelling }) => {
+                let field = Field::new(name, field.data_type().clone(), true);
+                Some(Wanted { field, position: *position, spelling: *spelling })
+            }
+            Supply::Constant(_) => None,
+        };
+        let wanted: Vec<_> = supplies.iter().zip(schema.fields()).filter_map(wanted).collect();
+        let (positions, reader) =
+            (wanted.iter().map(|it| it.position).collect(), host.reader(&path));
+        let subject = format!("cannot read {path}");
+        let about = move |error: Error| error.about(&subject);
+        let (decoded, range) = match stretch {
+            Stretch::Text(text, span) => {
+                let range = (!span.is_front || !span.is_last).then(|| span.split.range());
+                (text.batches(self, &path, span, &wanted, host)?, range)
+            }
+            Stretch::Parquet(groups) => {
+                (groups.batches(positions, batch_rows, reader).map_err(about.clone()).boxed(), None)
+            }
+            Stretch::Arrow(batches) => {
+                (batches.batches(positions, reader).map_err(about.clone()).boxed(), None)
+            }
+        };
+        let batches =
+            decoded.map(move |it| conform(it?, &supplies, &schema).map_err(&about)).boxed();
+        Ok(match range.filter(|_| !self.zoned.is_empty()) {
+            Some(range) => self.noting_bounds(batches, path, range, host.clone()),
+            None => batches,
+        })
+    }
+
+    /// A zone is noted only once all its rows have been seen.
+    fn noting_bounds(
+        &self,
+        batches: BatchStream,
+        path: FilePath,
+        range: Range<u64>,
+        host: Arc<Host>,
+    ) -> BatchStream {
+        let (table, zoned) = (self.table, self.zoned.clone());
+        let start = (batches, Zone { range, bounds: Default::default() }, zoned, path, host);
+        let noting = stream::try_unfold(
+            start,
+            move |(mut batches, mut zone, zoned, path, host)| async move {
+                let Some(batch) = batches.try_next().await? else {
+                    host.findings.lock().zones.push((table, path, zone));
+                    return Ok(None);
+                };
+                for &column in &zoned {
+                    let numbers = cast(batch.column(column), &DataType::Int64)?;
+                    let numbers = numbers.as_primitive::<Int64Type>();
+                    if let Some(bounds) = min(numbers).zip(max(numbers)) {
+                        let all = zone
+                            .bounds
+                            .entry(batch.schema_ref().field(column).name().clone())
+                            .or_insert(bounds);
+                        *all = (all.0.min(bounds.0), all.1.max(bounds.1));
+                    }
+                }
+                Ok(Some((batch, (batches, zone, zoned, path, host))))
+            },
+        );
+        noting.boxed()
+    }
+}
+
+fn conform(
+    decoded: Decoded,
+    supplies: &[Supply],
+    schema: &SchemaRef,
+) -> Result<RecordBatch, Error> {
+    let (mut own, strictly) =
+        (decoded.arrays.into_iter(), CastOptions { safe: false, ..Default::default() });
+    let column = |(supply, field): (&Supply, &Arc<Field>)| -> Result<ArrayRef, Error> {
+        let array = match supply {
+            Supply::Own(_) => {
+                own.next().ok_or_else(|| Error::Failed("a column is missing".into()))?
+            }
+            Supply::Constant(None) => arrow::array::new_null_array(field.data_type(), decoded.rows),
+            Supply::Constant(Some(text)) => {
+                ScalarValue::try_from_string(text.clone(), field.data_type())?
+                    .to_array_of_size(decoded.rows)?
+            }
+        };
+        if array.data_type() == field.data_type() {
+            return Ok(array);
+        }
+        let misfit =
+            |error| Error::from(error).about(format_args!("in column `{}`", excerpt(field.name())));
+        cast_column(&array, field.data_type(), &strictly).map_err(misfit)
+    };
+    let columns = supplies.iter().zip(schema.fields()).map(column).collect::<Result<_, _>>()?;
+    let options = RecordBatchOptions::new().with_row_count(Some(decoded.rows));
+    Ok(RecordBatch::try_new_with_options(schema.clone(), columns, &options)?)
+}

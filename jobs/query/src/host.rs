@@ -1,0 +1,62 @@
+//! What a node allows scripts, and what one vertex's extractors and user code may reach.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, atomic::AtomicBool},
+};
+
+use dunlin_placement::FilePath;
+use parking_lot::Mutex;
+
+use crate::{
+    extract::{Reader, findings::Findings},
+    user::Registry,
+};
+
+#[derive(Clone, Default)]
+pub struct Facilities {
+    /// Each vertex has this much to itself, so none fails for what another has taken.
+    pub vertex_memory_bytes: usize,
+    /// For what outgrows that, and for the files of programs.
+    pub scratch: PathBuf,
+    pub allows_programs: bool,
+    /// If given, scripts read this machine's files in place of the swarm's, from here.
+    pub folder: Option<PathBuf>,
+    pub registry: Registry,
+}
+
+pub struct Host {
+    pub facilities: Arc<Facilities>,
+    reader: Reader,
+    pub findings: Mutex<Findings>,
+    /// User code runs on threads of its own, which dropping a future does not stop.
+    pub is_cancelled: AtomicBool,
+}
+
+impl Host {
+    pub fn new(facilities: Arc<Facilities>, reader: Reader) -> Arc<Self> {
+        Arc::new(Self {
+            facilities,
+            reader,
+            findings: Mutex::default(),
+            is_cancelled: false.into(),
+        })
+    }
+
+    pub fn reader(&self, path: &FilePath) -> Reader {
+        match (&self.facilities.folder, self.reader.clone()) {
+            (None, stored) => stored,
+            (Some(_), Reader::Vertex(context)) => Reader::Disk(path.clone(), Some(context)),
+            (Some(_), _) => Reader::Disk(path.clone(), None),
+        }
+    }
+
+    /// Its position in its stage.
+    pub fn vertex(&self) -> usize {
+        if let Reader::Vertex(context) = &self.reader { context.number() } else { 0 }
+    }
+
+    pub fn remark(&self, remark: String) {
+        self.findings.lock().remark(remark);
+    }
+}

@@ -1,0 +1,257 @@
+//! A table's files and columns.
+//!
+//! Its columns are those of a sample of its files. The others are opened only when a query turns
+//! out to need them.
+
+use std::{collections::BTreeSet, fmt, sync::Arc};
+
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use futures::{FutureExt, StreamExt, stream};
+use tokio::sync::OnceCell;
+
+use super::{
+    Origin,
+    columns::{self, counterpart},
+    origin::Found,
+};
+use crate::{
+    Error,
+    cell::Spelling,
+    error::{excerpt, no_such, position_of},
+    extract::{Content, Examined, Extractor, FRONT_BYTES, Own, Supply, TableId},
+};
+
+const SAMPLED_FILES: usize = 64;
+const SAMPLE_BYTES: u64 = 4 << 20;
+pub(super) const OPENED_AT_ONCE: usize = 16;
+
+/// What a script says of a table.
+pub struct Reading {
+    pub paths: Vec<String>,
+    pub extractor: Extractor,
+    /// The columns that `EXTRACT` names, if it does.
+    pub declared: Vec<Field>,
+    /// Whether its statement has a `*`, and so would miss a column that the sample lacks.
+    pub is_open: bool,
+}
+
+pub(super) struct Member {
+    pub found: Found,
+    examined: OnceCell<Examined>,
+}
+
+pub struct FileTable {
+    pub(super) id: TableId,
+    pub(super) origin: Arc<Origin>,
+    pub(super) reading: Reading,
+    pub(super) members: Vec<Member>,
+    pub(super) schema: SchemaRef,
+    /// The columns whose values are in the paths.
+    pub(super) labels: BTreeSet<usize>,
+}
+
+impl fmt::Debug for FileTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name())
+    }
+}
+
+impl Member {
+    pub fn label(&self, name: &str) -> Option<&Option<String>> {
+        let labels = &self.found.labels;
+        labels
+            .iter()
+            .rfind(|(it, _)| it == name)
+            .or(labels.iter().rfind(|(it, _)| it.eq_ignore_ascii_case(name)))
+            .map(|(_, it)| it)
+    }
+
+    pub fn examined(&self) -> Option<&Examined> {
+        self.examined.get()
+    }
+}
+
+impl Examined {
+    fn fields(&self) -> impl Iterator<Item = &Field> + Clone {
+        self.attributes.iter().map(|it| &it.field)
+    }
+
+    fn is_keyed(&self) -> bool {
+        matches!(&self.content, Content::Text(text) if text.is_keyed())
+    }
+}
+
+impl FileTable {
+    pub async fn new(id: TableId, origin: Arc<Origin>, reading: Reading) -> Result<Self, Error> {
+        let mut files = Vec::new();
+        for path in &reading.paths {
+            files.extend(origin.find(path).await?);
+        }
+        let mut seen = BTreeSet::new();
+        let has_bytes = files.iter().any(|it| it.bytes > 0);
+        files.retain(|it| seen.insert(it.path.clone()) && (it.bytes > 0 || !has_bytes));
+        let members =
+            files.into_iter().map(|found| Member { found, examined: OnceCell::new() }).collect();
+        let mut table = Self {
+            id,
+            origin,
+            reading,
+            members,
+            schema: Schema::empty().into(),
+            labels: BTreeSet::new(),
+        };
+        table.sample().await?;
+        table.settle_columns()?;
+        Ok(table)
+    }
+
+    pub(super) fn name(&self) -> String {
+        let absolute = |path: &String| format!("/{}", path.strip_prefix('/').unwrap_or(path));
+        self.reading.paths.iter().map(absolute).collect::<Vec<_>>().join(", ")
+    }
+
+    fn declared_for<'a>(&'a self, member: &'a Member) -> impl Iterator<Item = &'a Field> + Clone {
+        self.reading.declared.iter().filter(|it| member.label(it.name()).is_none())
+    }
+
+    pub(super) async fn examine<'a>(&self, member: &'a Member) -> Result<&'a Examined, Error> {
+        let path = &member.found.path;
+        let examine = || async {
+            let file = self
+                .origin
+                .open(path)
+                .await?
+                .ok_or_else(|| "it has just been removed".to_owned())?;
+            let sample_bytes = (SAMPLE_BYTES / self.members.len() as u64).max(FRONT_BYTES);
+            let declared: Vec<_> = self.declared_for(member).cloned().collect();
+            Examined::of(file, &self.reading.extractor, &declared, sample_bytes).await
+        };
+        member
+            .examined
+            .get_or_try_init(examine)
+            .await
+            .map_err(|error| error.about(format_args!("cannot read {path}")))
+    }
+
+    /// A file that cannot be read fails only the queries that need it.
+    async fn sample(&self) -> Result<(), Error> {
+        let last = self.members.len() - 1;
+        let picks: BTreeSet<_> =
+            (0..SAMPLED_FILES).map(|number| number * last / (SAMPLED_FILES - 1)).collect();
+        let examining: Vec<_> =
+            picks.into_iter().map(|pick| self.examine(&self.members[pick]).boxed()).collect();
+        let outcomes: Vec<_> = stream::iter(examining).buffered(OPENED_AT_ONCE).collect().await;
+        let is_hopeless = outcomes.iter().all(Result::is_err);
+        let mut errors = outcomes.into_iter().filter_map(Result::err);
+        errors.find(|error| is_hopeless || !matches!(error, Error::Failed(_))).map_or(Ok(()), Err)
+    }
+
+    fn settle_columns(&mut self) -> Result<(), Error> {
+        let sampled =
+            || self.members.iter().filter_map(|member| Some((member, member.examined()?)));
+        let mut found = Vec::new();
+        sampled().for_each(|(_, file)| {
+            columns::add(&mut found, &file.fields().cloned().collect::<Vec<_>>())
+        });
+        let has_text = sampled().any(|(_, file)| matches!(file.content, Content::Text(_)));
+        let settle = |field: &Field| {
+            let field = field.clone().with_nullable(field.is_nullable() || self.members.len() > 1);
+            if has_text { columns::settled(&field) } else { field }
+        };
+        let declared = &self.reading.declared;
+        let mut fields =
+            if declared.is_empty() { found.iter().map(settle).collect() } else { declared.clone() };
+
+        let position = |name: &str, fields: &[Field]| {
+            position_of(name, fields.iter().map(|it| it.name().as_str()))
+        };
+        let (mut seen, mut labels) = (BTreeSet::new(), BTreeSet::new());
+        let names = self.members.iter().flat_map(|it| &it.found.labels).map(|(name, _)| name);
+        // A file's own column wins.
+        for name in names.filter(|name| seen.insert(*name) && position(name, &found).is_none()) {
+            labels.insert(position(name, &fields).unwrap_or_else(|| {
+                let values = self.members.iter().filter_map(|it| it.label(name)?.as_deref());
+                fields.push(Field::new(name, columns::label_type(values), true));
+                fields.len() - 1
+            }));
+        }
+        let may_have_any = found.is_empty()
+            || sampled().any(|(member, file)| file.is_keyed() || self.is_positional(member, file));
+        let is_missing = |(column, it): &(usize, &Field)| {
+            !may_have_any && !labels.contains(column) && position(it.name(), &found).is_none()
+        };
+        if let Some((_, missing)) = declared.iter().enumerate().find(is_missing) {
+            return Err(Error::Failed(no_such(
+                "column",
+                missing.name(),
+                found.iter().map(Field::name),
+            ))
+            .about(self.name()));
+        }
+        (self.schema, self.labels) = (Schema::new(fields).into(), labels);
+        Ok(())
+    }
+
+    /// As in SCOPE, the declared columns are the file's in their order, if it has none of their names.
+    fn is_positional(&self, member: &Member, file: &Examined) -> bool {
+        let is_named = |it: &Field| {
+            position_of(it.name(), file.fields().map(|it| it.name().as_str())).is_some()
+        };
+        matches!(&file.content, Content::Text(text) if text.has_positions())
+            && self.declared_for(member).count() == file.attributes.len()
+            && !self.declared_for(member).any(is_named)
+    }
+
+    /// Where `file` has the values of the table's `column`.
+    pub(super) fn supply(&self, member: &Member, file: &Examined, column: usize) -> Supply {
+        let (name, fields) =
+            (self.schema.field(column).name(), self.schema.fields().iter().map(|it| &**it));
+        let position = match self.is_positional(member, file) {
+            true => self.declared_for(member).position(|it| it.name() == name),
+            false => counterpart(name, fields, file.fields()),
+        };
+        let own = |name: &String, position, spelling| {
+            let spelling = Spelling { keeps_codes: self.reading.declared.is_empty(), ..spelling };
+            Supply::Own(Own { name: name.clone(), position, spelling })
+        };
+        match (position.filter(|_| !self.labels.contains(&column)), member.label(name)) {
+            (Some(position), _) => own(
+                file.attributes[position].field.name(),
+                position,
+                file.attributes[position].spelling,
+            ),
+            (None, None) if file.is_keyed() && !self.labels.contains(&column) => {
+                own(name, 0, self.reading.extractor.spelling)
+            }
+            (None, label) => Supply::Constant(label.cloned().flatten()),
+        }
+    }
+
+    /// Refuses a file whose rows would lose a column unseen, or be nothing but NULLs.
+    pub(super) fn check(
+        &self,
+        member: &Member,
+        file: &Examined,
+        wants_all: bool,
+    ) -> Result<(), Error> {
+        let fields = || self.schema.fields().iter().map(|it| &**it);
+        let mut unknown = file
+            .fields()
+            .filter(|it| counterpart(it.name(), file.fields(), fields()).is_none())
+            .peekable();
+        let cause = match unknown.peek().map(|it| excerpt(it.name())) {
+            Some(name) if wants_all => format!(
+                "its column `{name}` is in none of the files that were sampled: name the columns with EXTRACT"
+            ),
+            Some(name)
+                if unknown.count() == file.attributes.len()
+                    && !file.is_keyed()
+                    && !self.is_positional(member, file) =>
+            {
+                format!("it has none of the table's columns, but `{name}`: is it meant to match?")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Failed(cause).about(format_args!("cannot read {}", member.found.path)))
+    }
+}
