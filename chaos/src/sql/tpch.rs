@@ -38,7 +38,7 @@ const PARAMETERS: [&str; 22] = [
 ];
 
 pub fn tables(scale: f64) -> Result<Tables> {
-    let (mut tables, group) = (Tables::new()?, (GROUP_ROWS * scale.min(1.0)).max(100.0) as usize);
+    let (mut tables, group) = (lineitem(scale)?, group_rows(scale));
     tables.add(
         "region",
         group,
@@ -70,11 +70,17 @@ pub fn tables(scale: f64) -> Result<Tables> {
         group,
         batches::OrderArrow::new(rows::OrderGenerator::new(scale, 1, 1)),
     )?;
-    tables.add(
-        "lineitem",
-        group,
-        batches::LineItemArrow::new(rows::LineItemGenerator::new(scale, 1, 1)),
-    )?;
+    Ok(tables)
+}
+
+fn group_rows(scale: f64) -> usize {
+    (GROUP_ROWS * scale.min(1.0)).max(100.0) as usize
+}
+
+/// The largest table alone.
+pub fn lineitem(scale: f64) -> Result<Tables> {
+    let (mut tables, rows) = (Tables::new()?, rows::LineItemGenerator::new(scale, 1, 1));
+    tables.add("lineitem", group_rows(scale), batches::LineItemArrow::new(rows))?;
     Ok(tables)
 }
 

@@ -233,3 +233,24 @@ fn a_line_without_end_or_a_bomb_fails_its_job_and_no_other() {
         "1"
     );
 }
+
+#[test]
+fn a_column_that_one_value_has_made_text_says_so() {
+    let swarm = Swarm::up(1, &[]);
+    swarm.put("a.csv", "zip,amount,weight\n01067,9,1 kg\n20095,#DIV/0!,2 kg\n80331,10,3 kg\n");
+    swarm
+        .sql("SELECT SUM(amount) FROM 'a.csv'")
+        .fails(1, "`amount` of /a.csv is read as text, since it has `#DIV/0!`");
+    swarm.sql("t = FROM 'a.csv'; SELECT 2 * weight FROM t").fails(1, "since it has `1 kg`");
+    assert!(
+        swarm
+            .sql("SELECT MAX(amount) FROM 'a.csv'")
+            .stderr
+            .contains("warning: `amount` of /a.csv is read as text")
+    );
+    assert!(!swarm.sql("SELECT zip, weight FROM 'a.csv'").stderr.contains("warning"));
+    let typed = "t = EXTRACT amount:long FROM 'a.csv' USING CsvExtractor(null = '#DIV/0!'); SELECT SUM(amount) FROM t";
+    assert_eq!(swarm.rows(typed), "19");
+    swarm.put("empty.csv", "");
+    swarm.sql("SELECT a FROM 'empty.csv'").fails(1, "the file is empty");
+}

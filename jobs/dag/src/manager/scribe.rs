@@ -186,7 +186,7 @@ impl Scribe {
             };
             let others = match published.len() {
                 0 => "no output".into(),
-                ..=NAMED_IN_AN_ERROR => published.join(", "),
+                1..=NAMED_IN_AN_ERROR => published.join(", "),
                 count => format!("{count} files, from {} on", published[0]),
             };
             let tell =

@@ -5,6 +5,7 @@
 mod apply;
 mod code;
 mod folding;
+mod mistakes;
 mod output;
 mod query;
 mod statement;
@@ -28,7 +29,7 @@ use crate::{
         session::Session,
     },
     script::{self, Location, Mistake, Name, Outline, Statement, Text},
-    source::Origin,
+    source::{FileTable, Origin},
     user::{Abilities, Chunk, LuaCode},
 };
 
@@ -61,7 +62,8 @@ struct Binder {
     deliveries: Vec<Delivery>,
     /// By [`RowsetId`], how many rowsets lie beneath each, one on the other.
     depths: Vec<usize>,
-    tables: usize,
+    /// By their ids.
+    tables: Vec<Arc<FileTable>>,
     imports: usize,
     abilities: Option<BTreeMap<NodeId, Abilities>>,
     able: Option<BTreeSet<NodeId>>,
@@ -80,6 +82,8 @@ struct Scope<'a> {
     exported: Option<Arc<Rowset>>,
     lua: LuaCode,
     lua_functions: Vec<String>,
+    /// Those of the current statement, in lower case.
+    words: BTreeSet<String>,
 }
 
 pub async fn bind(
@@ -87,7 +91,8 @@ pub async fn bind(
     Request { text, params, earlier }: Request,
 ) -> Result<Bound, Error> {
     let (deliveries, depths, abilities, able) = Default::default();
-    let mut binder = Binder { origin, deliveries, depths, tables: 0, imports: 0, abilities, able };
+    let mut binder =
+        Binder { origin, deliveries, depths, tables: Vec::new(), imports: 0, abilities, able };
     let (text, is_continued) = (Text::new(&text, None), earlier.is_some());
     let outline = text.outline().map_err(|mistake| text.blame(mistake))?;
     let mut scope = Scope::new(&mut binder, Variables::given(params), 0)?;
@@ -123,7 +128,7 @@ impl<'a> Scope<'a> {
         import_depth: usize,
     ) -> Result<Self, Error> {
         let (session, text) = (Session::new(binder.origin.store.ring())?, Text::new("", None));
-        let (rowsets, last, exported, lua, lua_functions) = Default::default();
+        let (rowsets, last, exported, lua, lua_functions, words) = Default::default();
         Ok(Self {
             binder,
             text,
@@ -135,6 +140,7 @@ impl<'a> Scope<'a> {
             exported,
             lua,
             lua_functions,
+            words,
         })
     }
 
@@ -184,6 +190,10 @@ impl<'a> Scope<'a> {
         self.add_lua(lua)?;
         for tokens in statements {
             let at = tokens[0].span.start;
+            self.words = tokens
+                .iter()
+                .map(|it| it.token.to_string().trim_matches('"').to_lowercase())
+                .collect();
             let statement = self
                 .variables
                 .bind(tokens)

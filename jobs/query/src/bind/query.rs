@@ -5,9 +5,8 @@ use std::{collections::BTreeMap, ops::ControlFlow, sync::Arc};
 use arrow::datatypes::Field;
 use datafusion::{
     catalog::TableProvider,
-    common::{Column, ScalarValue, SchemaError},
+    common::{Column, ScalarValue},
     datasource::ViewTable,
-    error::DataFusionError,
     logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder},
     sql::sqlparser::ast::{
         Ident, ObjectName, ObjectNamePart, Query, Select, SelectItem, SetExpr, TableAlias,
@@ -239,15 +238,17 @@ impl Scope<'_> {
         &mut self,
         readings: Vec<(Location, Reading)>,
     ) -> Result<Vec<Arc<dyn TableProvider>>, Error> {
-        let first = self.binder.tables;
-        self.binder.tables += readings.len();
+        let first = self.binder.tables.len();
         let scope = &*self;
         let open = |(number, (at, reading))| async move {
             let table =
                 FileTable::new(TableId(first + number), scope.binder.origin.clone(), reading).await;
-            Ok(Arc::new(table.map_err(|error| scope.place(at, error))?) as _)
+            Ok(Arc::new(table.map_err(|error| scope.place(at, error))?))
         };
-        try_join_all(readings.into_iter().enumerate().map(open)).await
+        let tables: Result<Vec<Arc<FileTable>>, Error> =
+            try_join_all(readings.into_iter().enumerate().map(open)).await;
+        self.binder.tables.extend(tables?);
+        Ok(self.binder.tables[first..].iter().map(|table| table.clone() as _).collect())
     }
 
     pub(super) async fn constant(&mut self, sql: Sql) -> Result<ScalarValue, Error> {
@@ -260,30 +261,5 @@ impl Scope<'_> {
             return Ok(value);
         }
         Err(self.mistake(at, "a variable's value must be one constant, which reads no rows"))
-    }
-
-    /// Points at the token that DataFusion blames, or else at `start`.
-    pub(super) fn planning_mistake(&self, start: Location, error: DataFusionError) -> Error {
-        let first = error.iter().next().unwrap_or(&error);
-        let span = first
-            .diagnostic()
-            .and_then(|diagnostic| diagnostic.span)
-            .filter(|span| span.start.line > 0);
-        let at = span.map_or(start, |span| Location::new(span.start.line, span.start.column));
-        if let DataFusionError::SchemaError(cause, _) = first.find_root()
-            && let SchemaError::FieldNotFound { field, valid_fields } = &**cause
-            && valid_fields.iter().all(|it| it.name != field.name)
-        {
-            let mut seen = std::collections::BTreeSet::new();
-            return self.mistake(
-                at,
-                no_such(
-                    "column",
-                    &field.name,
-                    valid_fields.iter().map(|it| &it.name).filter(|it| seen.insert(*it)),
-                ),
-            );
-        }
-        self.place(at, error.into())
     }
 }

@@ -3,7 +3,11 @@
 use arrow::datatypes::{DataType, TimeUnit};
 use chrono::Timelike;
 
-use super::{Mark, Order, Spelling, UTC, is_missing, number, time, truth};
+use super::{
+    Mark, Order, Spelling, UTC,
+    doubt::{Doubt, Evidence},
+    is_missing, number, time, truth,
+};
 
 const MARKS: [Mark; 2] = [Mark::Point, Mark::Comma];
 const ORDERS: [Order; 2] = [Order::Day, Order::Month];
@@ -33,6 +37,7 @@ pub struct Guess {
     /// By [`MARKS`] and [`ORDERS`]. `None` once a value has ruled it out.
     numbers: [Option<Numbers>; 2],
     moments: [Option<Moments>; 2],
+    evidence: Evidence,
 }
 
 impl Numbers {
@@ -82,6 +87,7 @@ impl Guess {
             are_truths: true,
             numbers: MARKS.map(|mark| numbers.filter(|_| given.mark.is_none_or(|it| it == mark))),
             moments: [Some(Moments::default()); 2],
+            evidence: Evidence::default(),
         }
     }
 
@@ -103,6 +109,14 @@ impl Guess {
         for (moments, order) in self.moments.iter_mut().zip(ORDERS) {
             *moments = moments.and_then(|it| it.with(text, self.given.order.unwrap_or(order)));
         }
+        let is_typed = self.are_truths
+            || self.numbers.iter().any(Option::is_some)
+            || self.moments.iter().any(Option::is_some);
+        self.evidence.see(text, !is_typed);
+    }
+
+    pub fn doubt(&self) -> Option<Doubt> {
+        self.evidence.doubt()
     }
 
     /// What a file's columns agree on. It decides for those whose own values do not.

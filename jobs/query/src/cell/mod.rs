@@ -4,6 +4,7 @@
 //! read in two ways, such as `1,234` or `01/02/2026`, is refused until its file or an option tells.
 
 mod column;
+mod doubt;
 mod guess;
 mod number;
 mod time;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     column::{Column, Columns, type_name},
+    doubt::Doubt,
     guess::Guess,
     number::Mark,
     time::{Order, UTC, micros_in_utc},

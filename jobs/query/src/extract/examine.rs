@@ -11,7 +11,10 @@ use super::{
     parquet::ParquetFile,
     text::{Sample, Text},
 };
-use crate::{Error, cell::Spelling};
+use crate::{
+    Error,
+    cell::{Doubt, Spelling},
+};
 
 /// Enough to tell a file's format, and as a rule its header.
 pub const FRONT_BYTES: u64 = 32 << 10;
@@ -34,17 +37,18 @@ pub struct Attribute {
     /// Of [`DataType::Null`] if the sample has no value for it.
     pub field: Field,
     pub spelling: Spelling,
+    pub doubt: Option<Doubt>,
 }
 
 impl Attribute {
-    pub fn new(name: &str, data_type: DataType, spelling: Spelling) -> Self {
-        Self { field: Field::new(name, data_type, true), spelling }
+    pub fn new(name: &str, data_type: DataType, spelling: Spelling, doubt: Option<Doubt>) -> Self {
+        Self { field: Field::new(name, data_type, true), spelling, doubt }
     }
 
     pub fn all_of(schema: &Schema) -> Vec<Self> {
         let attribute = |field: &FieldRef| {
             let field = Field::new(field.name(), field.data_type().clone(), field.is_nullable());
-            Self { field, spelling: Spelling::default() }
+            Self { field, spelling: Spelling::default(), doubt: None }
         };
         schema.fields().iter().map(attribute).collect()
     }

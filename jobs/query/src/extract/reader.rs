@@ -24,7 +24,7 @@ pub fn end_of(&(offset, piece): &(u64, Piece)) -> u64 {
 
 #[derive(Clone)]
 pub enum Reader {
-    Client(Files),
+    Client(Arc<Files>),
     Vertex(Arc<Context>),
     /// In place, at that path of this machine.
     Disk(FilePath, Option<Arc<Context>>),

@@ -114,7 +114,8 @@ fn with_select(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
             (1, _) => awaits_from.push(false),
             (-1, _) => drop(awaits_from.pop()),
             (_, Some(awaits)) if is_word(token, "FROM") => {
-                if (std::mem::take(awaits) || is_first) && lacks_select(&tokens[position..]) {
+                let begins_query = std::mem::take(awaits) || is_first;
+                if begins_query && lacks_select(&tokens[position..]) {
                     whole.extend(
                         [Token::make_keyword("SELECT"), Token::Mul]
                             .map(|it| TokenWithSpan::new(it, *span)),

@@ -54,9 +54,9 @@ pub struct Topic {
 }
 
 impl Topic {
-    /// `None` unless the file is stored.
+    /// `None` unless the file is stored, and read by an extractor that is built in.
     pub fn of(file: &File, text: &Text, columns: &impl Serialize) -> Option<Self> {
-        let summary = &file.snapshot.as_ref()?.summary;
+        let summary = &file.snapshot.as_ref().filter(|_| text.is_steady())?.summary;
         let name = blake3::hash(&codec::encode(&(
             EDITION,
             &file.path,

@@ -199,7 +199,7 @@ impl Origin {
             let (pieces, modified) = (files.locate(&snapshot).await?, snapshot.summary.modified);
             Some(File {
                 path,
-                reader: Reader::Client(files.clone()),
+                reader: Reader::Client(files.clone().into()),
                 pieces,
                 modified,
                 snapshot: Some(snapshot),

@@ -176,6 +176,11 @@ impl FileTable {
                 && (0..width).filter(is_own).all(|it| projection.contains(&it)),
         };
 
+        for (warning, _) in
+            projection.iter().filter_map(|it| self.doubt(*it)).filter(|(_, is_grave)| *is_grave)
+        {
+            self.origin.findings.lock().remark(warning);
+        }
         let bytes = files.iter().map(|(_, it)| it.weight()).sum();
         let share_bytes = is_divided.then(|| share_bytes(bytes, &self.origin.store.ring()));
         let (mut stretches, mut text_files, mut statistics) = (Vec::new(), Vec::new(), None);

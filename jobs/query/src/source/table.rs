@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Error,
-    cell::Spelling,
+    cell::{Doubt, Spelling},
     error::{excerpt, no_such, position_of},
     extract::{Content, Examined, Extractor, FRONT_BYTES, Own, Supply, TableId},
 };
@@ -153,6 +153,12 @@ impl FileTable {
         sampled().for_each(|(_, file)| {
             columns::add(&mut found, &file.fields().cloned().collect::<Vec<_>>())
         });
+        if found.is_empty() && self.reading.declared.is_empty() {
+            self.origin
+                .findings
+                .lock()
+                .remark(format!("{} is empty, and has no columns", self.name()));
+        }
         let has_text = sampled().any(|(_, file)| matches!(file.content, Content::Text(_)));
         let settle = |field: &Field| {
             let field = field.clone().with_nullable(field.is_nullable() || self.members.len() > 1);
@@ -190,6 +196,28 @@ impl FileTable {
         }
         (self.schema, self.labels) = (Schema::new(fields).into(), labels);
         Ok(())
+    }
+
+    /// Why `column` is text, if that is only a guess, and whether that is worth a warning.
+    pub fn doubt(&self, column: usize) -> Option<(String, bool)> {
+        let field = self.schema.field(column);
+        let doubts = self.members.iter().filter_map(|member| {
+            let file = member.examined()?;
+            let Supply::Own(Own { name, .. }) = self.supply(member, file, column) else {
+                return None;
+            };
+            let own = file.attributes.iter().find(|it| *it.field.name() == name)?;
+            Some((&member.found.path, own.doubt.as_ref()?, !own.field.data_type().is_null()))
+        });
+        let doubts = doubts
+            .rev()
+            .filter(|_| self.reading.declared.is_empty() && field.data_type().is_string());
+        let (path, Doubt { cause, is_grave }, _) =
+            doubts.max_by_key(|(_, doubt, has_values)| (doubt.is_grave, *has_values))?;
+        Some((
+            format!("`{}` of {path} {cause}; EXTRACT can name its type", excerpt(field.name())),
+            *is_grave,
+        ))
     }
 
     /// As in SCOPE, the declared columns are the file's in their order, if it has none of their names.

@@ -94,7 +94,8 @@ impl Rowset {
                 ipc::batches(kept(store.files().clone(), path.clone()).try_flatten_stream()).boxed()
             }
             Rows::Stored(scan, parts) => {
-                let host = Host::new(Default::default(), Reader::Client(store.files().clone()));
+                let host =
+                    Host::new(Default::default(), Reader::Client(store.files().clone().into()));
                 stream::iter([scan.clone().batches(parts.clone(), BATCH_ROWS, host)])
                     .try_flatten()
                     .boxed()

@@ -1,6 +1,10 @@
 //! Benchmarks on real processes, and one on the simulator. Each checks its answers, and prints its figures as JSON.
 
+#[cfg(feature = "query")]
+mod logs;
 mod processes;
+#[cfg(feature = "query")]
+mod pushdown;
 #[cfg(feature = "query")]
 mod queries;
 mod scale;
@@ -33,9 +37,15 @@ pub enum Bench {
     /// Latency of a count of a small file, alone and 200 at once
     #[cfg(feature = "query")]
     SmallQueries,
+    /// Bytes moved, client CPU and time for 1%, 10% and 100% of a table, against filtering at the client
+    #[cfg(feature = "query")]
+    Pushdown,
+    /// A group-by over 450 MiB of access log, against the `duckdb` command and against a tenth of the log
+    #[cfg(feature = "query")]
+    Logs,
 }
 
-/// `count` is of appends, of KiB on the lost node, of files, of nodes, or of thousandths of TPC-H's scale 1.
+/// `count` is of appends, of KiB on the lost node or in the log, of files, of nodes, or of thousandths of TPC-H's scale 1.
 pub async fn run(bench: Bench, binary: PathBuf, count: Option<usize>) -> Result<Value> {
     let many = count.unwrap_or(1 << 20);
     match bench {
@@ -57,5 +67,9 @@ pub async fn run(bench: Bench, binary: PathBuf, count: Option<usize>) -> Result<
         Bench::TpchMemory => queries::tpch_memory(binary, count.unwrap_or(3000) as f64 / 1e3).await,
         #[cfg(feature = "query")]
         Bench::SmallQueries => queries::small(binary).await,
+        #[cfg(feature = "query")]
+        Bench::Pushdown => pushdown::measure(binary, count.unwrap_or(1000) as f64 / 1e3).await,
+        #[cfg(feature = "query")]
+        Bench::Logs => logs::measure(binary, count.unwrap_or(450 << 10) << 10).await,
     }
 }

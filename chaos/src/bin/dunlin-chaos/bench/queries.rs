@@ -10,15 +10,15 @@ use serde_json::{Value, json};
 
 use super::Processes;
 
-const ROUNDS: usize = 3;
+pub const ROUNDS: usize = 3;
 const SMALL_QUERIES: usize = 200;
 
-fn median(mut values: Vec<f64>) -> f64 {
+pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }
 
-async fn seconds<T>(work: impl Future<Output = Result<T>>) -> Result<f64> {
+pub async fn seconds<T>(work: impl Future<Output = Result<T>>) -> Result<f64> {
     let began = Instant::now();
     work.await.map(|_| began.elapsed().as_secs_f64())
 }

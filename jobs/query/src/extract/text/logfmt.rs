@@ -79,7 +79,9 @@ pub fn attributes(sample: &Sample, given: Spelling) -> Vec<Attribute> {
                 keys.push(key.into());
                 guesses.push(Guess::new(given));
             }
-            guesses.get_mut(position).zip(value).map(|(guess, value)| guess.see(&value));
+            if let Some((guess, value)) = guesses.get_mut(position).zip(value) {
+                guess.see(&value);
+            }
         }
     }
     guessed(keys.iter().map(String::as_str), &guesses, given)

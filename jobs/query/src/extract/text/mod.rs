@@ -114,7 +114,7 @@ fn guessed<'a>(
 ) -> Vec<Attribute> {
     let habit = Guess::habit(given, guesses.iter());
     let attribute = |(name, guess): (_, &Guess)| {
-        Attribute::new(name, guess.data_type(habit), guess.spelling(habit))
+        Attribute::new(name, guess.data_type(habit), guess.spelling(habit), guess.doubt())
     };
     names.into_iter().zip(guesses).map(attribute).collect()
 }
@@ -190,6 +190,11 @@ impl Text {
     /// Whether every line's time is checked anyway.
     pub fn is_log(&self) -> bool {
         matches!(self.syntax, Syntax::AccessLog | Syntax::Syslog(_))
+    }
+
+    /// Whether the same bytes are sure to give the same rows tomorrow.
+    pub fn is_steady(&self) -> bool {
+        !matches!(self.syntax, Syntax::User(_))
     }
 
     /// Whether its columns may be given other names, in their order.

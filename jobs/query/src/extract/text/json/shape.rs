@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Error,
-    cell::{Guess, Mark, Spelling},
+    cell::{Doubt, Guess, Mark, Spelling},
     extract::{
         Attribute,
         text::{Framer, Grammar, Sample},
@@ -72,11 +72,11 @@ impl Shape {
                     let position = in_place.or_else(|| known.iter().position(|(it, _)| it == key));
                     if position.is_none() && known.len() <= MAX_KEYS {
                         known.push((key.into(), Self::Unseen));
-                        known.last_mut()
-                    } else {
-                        position.map(|position| &mut known[position])
+                    } else if position.is_none() {
+                        continue;
                     }
-                    .map(|(_, shape)| shape.see(tape, at, depth + 1, given));
+                    let position = position.unwrap_or(known.len() - 1);
+                    known[position].1.see(tape, at, depth + 1, given);
                 }
             }
             _ => *self = Self::Mixed,
@@ -89,6 +89,19 @@ impl Shape {
             Self::List(item) => item.guesses(all),
             Self::Object(members) => members.iter().for_each(|(_, shape)| shape.guesses(all)),
             _ => {}
+        }
+    }
+
+    fn doubt(&self) -> Option<Doubt> {
+        let cause = |cause: &str| {
+            Some(Doubt { cause: format!("is read as text, since {cause}"), is_grave: false })
+        };
+        match self {
+            Self::Bare(guess) => guess.doubt(),
+            Self::Strings(_) => cause("its values are in quotes"),
+            Self::Mixed => cause("it has values of several kinds, such as numbers and strings"),
+            Self::Unseen => cause("its first lines have no value for it"),
+            Self::List(_) | Self::Object(_) => None,
         }
     }
 
@@ -174,7 +187,7 @@ pub fn examine(sample: &Sample, given: Spelling) -> Result<(Grammar, Vec<Attribu
         grammar,
         members
             .iter()
-            .map(|(key, shape)| Attribute::new(key, shape.data_type(habit), habit))
+            .map(|(key, shape)| Attribute::new(key, shape.data_type(habit), habit, shape.doubt()))
             .collect(),
     ))
 }
