@@ -254,3 +254,31 @@ fn a_column_that_one_value_has_made_text_says_so() {
     swarm.put("empty.csv", "");
     swarm.sql("SELECT a FROM 'empty.csv'").fails(1, "the file is empty");
 }
+
+#[test]
+fn no_row_or_value_is_lost_for_being_sparse_odd_or_of_a_name_that_another_has() {
+    let swarm = Swarm::up(1, &[]);
+    swarm.put("sparse.csv", "1,x,,\n2,y,,\n3,z,5,6\n4,w,7,8\n");
+    swarm.put("r[1].csv", "a\n1\n");
+    swarm.put("r1.csv", "a\n2\n");
+    swarm.put("s.json", r#"{"s":{"n":1,"other":2}}"#);
+    let outputs = "VALUES (1), (NULL), (3); OUTPUT TO 'one.csv';
+        VALUES (1.0), ('NaN'::DOUBLE), (2.0); OUTPUT TO 'nan.parquet';
+        FROM 'r1.csv' l JOIN 'r1.csv' r ON l.a = r.a; OUTPUT TO 'twice.parquet';
+        SELECT 9007199254740993 AS x; OUTPUT TO 'mixed/1.parquet'; SELECT 1.5 AS x; OUTPUT TO 'mixed/2.parquet'";
+    swarm.sql(outputs).ok();
+    for (script, expected) in [
+        ("SELECT COUNT(*) FROM 'sparse.csv'", "4"),
+        ("SELECT COUNT(*) FROM 'sparse.csv' USING CsvExtractor(header = false)", "4"),
+        ("SELECT COUNT(*) FROM 'one.csv'", "3"),
+        ("SELECT COUNT(*) FROM 'nan.parquet' WHERE column1 > 5", "1"),
+        ("SELECT MAX(column1) FROM 'nan.parquet'", "NaN"),
+        ("FROM 'twice.parquet'", "2,2"),
+        ("FROM 'r[1].csv'", "1"),
+        ("t = EXTRACT s:{n:int} FROM 's.json'; SELECT s.n FROM t", "1"),
+    ] {
+        assert_eq!(swarm.rows(script), expected, "{script}");
+    }
+    swarm.sql("FROM 'mixed'").fails(1, "a double would round");
+    swarm.sql("EXTRACT s:{N:int} FROM 's.json'").fails(1, "`N` is spelled `n` here");
+}

@@ -41,6 +41,9 @@ fn a_parameter_is_a_value_of_its_declared_type_and_never_script() {
             .ok()
             .ends_with("\n'; OUTPUT TO 'x'; -- @n #LUA,2,2026-02-01\n")
     );
+    let again =
+        ["sql", "DECLARE n = 1; DECLARE n = @n + 1; SELECT @n AS n", "--json", "--param", "n=10"];
+    assert_eq!(swarm.run(&again).json()["n"], 11);
     with("n=1 OR 1").fails(1, "`1 OR 1` is no long");
     with("dya=2026-01-01").fails(1, "did you mean `day`?");
     assert_eq!(swarm.run(&["ls"]).ok(), "");
@@ -53,6 +56,13 @@ fn columns_match_in_any_letter_case_unless_that_is_ambiguous() {
     swarm.put("b.json", r#"{"id":1,"Tags":{"Main":"t"},"k":1,"K":2}"#);
     let script = r#"SELECT id AS Id, count(count) AS N, "first name", tags.main AS m, K FROM 'a.csv' JOIN 'b.json' USING (iD) GROUP BY ALL ORDER BY n"#;
     assert_eq!(swarm.sql(script).ok(), "Id,N,First Name,m,K\n1,1,x,t,2\n");
+    assert_eq!(swarm.sql(r#"SELECT SUM(count) AS "count" FROM 'a.csv'"#).ok(), "count\n5\n");
+    assert_eq!(
+        swarm.sql(r#"SELECT Count, -1 AS "count" FROM 'a.csv'"#).ok(),
+        "Count,count\n5,-1\n"
+    );
+    swarm.put("d.json", r#"{"Name":"x","user":{"name":"y"}}"#);
+    assert_eq!(swarm.rows("SELECT name, user.name FROM 'd.json'"), "x,y");
     swarm.put("c.csv", "ab,AB\n1,2\n");
     swarm.sql("SELECT Ab FROM 'c.csv'").fails(1, "`Ab` is ambiguous");
 }

@@ -14,7 +14,7 @@ fn lua_of_every_kind_gives_what_sql_gives() {
     let swarm = numbers(&[]);
     let lua = "#LUA
         function parse(line, emit) for word in line:gmatch('%d+') do emit({word}) end end
-        function double(row, emit) row.n = 2 * row.N; emit(row) end
+        function double(row, emit) row.N = 2 * row.N; emit(row) end
         function top(key, rows, emit) emit({k = key.k, n = rows().n}) end
         function sides(key, left, right, emit)
             local counts = {0, 0}
@@ -47,6 +47,7 @@ fn lua_of_every_kind_gives_what_sql_gives() {
         ),
         "111"
     );
+    assert_eq!(rows(r#"PROCESS (SELECT 1 AS N, NULL::INT AS "a", 5 AS "A") USING double"#), "2,,5");
     rows("FROM t WHERE n BETWEEN 9 AND 11 ORDER BY n; OUTPUT TO 'shown' USING show");
     assert_eq!(swarm.run(&["cat", "shown"]).ok(), "9:9\n1:11\n");
 }

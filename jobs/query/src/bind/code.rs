@@ -19,7 +19,7 @@ use crate::{
 fn can_be_produced(data_type: &DataType) -> bool {
     match data_type {
         DataType::List(item) => can_be_produced(item.data_type()),
-        other => !other.is_nested(),
+        other => !other.is_nested() && !other.is_binary(),
     }
 }
 
@@ -151,8 +151,8 @@ impl Scope<'_> {
     pub(super) fn check_produced(&self, columns: &[(Location, Field)]) -> Result<(), Error> {
         let refused = columns.iter().find(|(_, it)| !can_be_produced(it.data_type()));
         refused.map_or(Ok(()), |(at, it)| {
-            Err(self
-                .mistake(*at, format!("Lua and Rust cannot make a {}", type_name(it.data_type()))))
+            let (name, kind) = (it.name(), type_name(it.data_type()));
+            Err(self.mistake(*at, format!("Lua and Rust make neither structs nor binary, and `{name}` is {kind}: name the columns or the type without it")))
         })
     }
 
@@ -179,7 +179,7 @@ impl Scope<'_> {
             }
         };
         self.finish(options)?;
-        self.check_produced(&[(name.at, Field::new("", returns.clone(), true))])?;
+        self.check_produced(&[(name.at, Field::new(&name.text, returns.clone(), true))])?;
         Ok(self
             .session
             .define_function(Declaration::new(code, arguments, returns)?.function(None)?)?)

@@ -19,6 +19,8 @@ use crate::script::Mistake;
 struct Spellings {
     first: String,
     all: BTreeSet<String>,
+    /// Those that are no field of a struct, and so can stand alone.
+    outer: BTreeSet<String>,
     must_be_exact: bool,
 }
 
@@ -29,10 +31,20 @@ pub struct Folding(BTreeMap<String, Spellings>);
 impl Folding {
     /// If `is_fixed`, it cannot take another's spelling.
     pub fn add(&mut self, name: &str, is_fixed: bool) {
-        let new = || Spellings { first: name.into(), all: BTreeSet::new(), must_be_exact: false };
+        self.note(name, is_fixed).outer.insert(name.into());
+    }
+
+    fn note(&mut self, name: &str, is_fixed: bool) -> &mut Spellings {
+        let new = || Spellings {
+            first: name.into(),
+            all: BTreeSet::new(),
+            outer: BTreeSet::new(),
+            must_be_exact: false,
+        };
         let known = self.0.entry(name.to_lowercase()).or_insert_with(new);
         known.all.insert(name.into());
         known.must_be_exact |= is_fixed && known.all.len() > 1;
+        known
     }
 
     pub fn add_table(&mut self, fields: &Fields) {
@@ -45,7 +57,7 @@ impl Folding {
         match data_type {
             DataType::List(item) | DataType::LargeList(item) => self.add_nested(item.data_type()),
             DataType::Struct(fields) => fields.iter().for_each(|field| {
-                self.add(field.name(), true);
+                self.note(field.name(), true);
                 self.add_nested(field.data_type());
             }),
             _ => {}
@@ -85,6 +97,21 @@ impl VisitorMut for Folding {
 
     fn pre_visit_ident(&mut self, name: &mut Ident) -> ControlFlow<Mistake> {
         self.fold(name).map_or_else(ControlFlow::Break, ControlFlow::Continue)
+    }
+
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Mistake> {
+        let first = match expr {
+            Expr::Identifier(name) => Some(name),
+            Expr::CompoundIdentifier(parts) => parts.first_mut(),
+            _ => None,
+        };
+        if let Some(name) = first
+            && let Some(known) = self.0.get(&name.value.to_lowercase())
+            && let (Some(only), 1) = (known.outer.first(), known.outer.len())
+        {
+            name.value.clone_from(only);
+        }
+        ControlFlow::Continue(())
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Mistake> {

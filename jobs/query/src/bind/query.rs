@@ -9,7 +9,7 @@ use datafusion::{
     datasource::ViewTable,
     logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder},
     sql::sqlparser::ast::{
-        Ident, ObjectName, ObjectNamePart, Query, Select, SelectItem, SetExpr, TableAlias,
+        self, Ident, ObjectName, ObjectNamePart, Query, Select, SelectItem, SetExpr, TableAlias,
         TableFactor, VisitMut, VisitorMut,
     },
 };
@@ -41,7 +41,8 @@ struct Finder<'a> {
     /// Each under the name that the query now has for it.
     paths: Vec<(Ident, Name)>,
     named: Vec<(Ident, Arc<Rowset>)>,
-    aliases: Vec<Ident>,
+    /// Each with whether its spelling is all that tells it from another column of its query.
+    aliases: Vec<(Ident, bool)>,
     has_star: bool,
 }
 
@@ -60,11 +61,25 @@ impl VisitorMut for Finder<'_> {
     }
 
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Mistake> {
-        self.has_star |= select
+        let has_star = select
             .projection
             .iter()
             .any(|it| matches!(it, SelectItem::Wildcard(_) | SelectItem::QualifiedWildcard(..)));
-        self.aliases.extend(aliases_of(select));
+        let mut names = BTreeMap::<_, usize>::new();
+        for item in &select.projection {
+            let name = match item {
+                SelectItem::ExprWithAlias { alias: name, .. }
+                | SelectItem::UnnamedExpr(ast::Expr::Identifier(name)) => Some(name),
+                SelectItem::UnnamedExpr(ast::Expr::CompoundIdentifier(parts)) => parts.last(),
+                _ => None,
+            };
+            name.into_iter().for_each(|it| *names.entry(it.value.to_lowercase()).or_default() += 1);
+        }
+        let is_fixed = |alias: &Ident| {
+            alias.quote_style.is_some() && (has_star || names[&alias.value.to_lowercase()] > 1)
+        };
+        self.aliases.extend(aliases_of(select).map(|alias| (alias.clone(), is_fixed(&alias))));
+        self.has_star |= has_star;
         ControlFlow::Continue(())
     }
 
@@ -183,7 +198,7 @@ impl Scope<'_> {
         tables.iter().for_each(|(_, table)| {
             table.schema().fields().iter().for_each(|it| folding.add_nested(it.data_type()))
         });
-        aliases.iter().for_each(|alias| folding.add(&alias.value, alias.quote_style.is_some()));
+        aliases.iter().for_each(|(alias, is_fixed)| folding.add(&alias.value, *is_fixed));
         let own_aliases: Vec<_> = if let SetExpr::Select(select) = &*query.body {
             aliases_of(select).collect()
         } else {

@@ -82,7 +82,7 @@ impl Variables {
         Self { declared: BTreeMap::new(), given: values.into_iter().map(entry).collect() }
     }
 
-    /// A given value wins over `default`, and takes its type.
+    /// A given value wins over the first `default`, and takes its type.
     pub fn declare(
         &mut self,
         name: &str,
@@ -93,6 +93,7 @@ impl Variables {
             data_type.or(default.as_ref().map(ScalarValue::data_type)).filter(|it| !it.is_null());
         let value = self
             .take_given(name)
+            .filter(|_| !self.declared.contains_key(&name.to_lowercase()))
             .or(default)
             .ok_or_else(|| format!("`{name}` needs a value: give it as --param {name}=…"))?;
         let value = data_type.map_or(Ok(value.clone()), |data_type| converted(value, &data_type));

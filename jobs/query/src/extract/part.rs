@@ -208,7 +208,13 @@ fn conform(
         }
         let misfit =
             |error| Error::from(error).about(format_args!("in column `{}`", excerpt(field.name())));
-        cast_column(&array, field.data_type(), &strictly).map_err(misfit)
+        let column = cast_column(&array, field.data_type(), &strictly).map_err(misfit)?;
+        let may_round = array.data_type().is_integer() && field.data_type().is_floating();
+        if may_round && *cast(&column, array.data_type())? != *array {
+            let name = excerpt(field.name());
+            return Err(format!("`{name}` has a whole number that a double would round: EXTRACT can name another type").into());
+        }
+        Ok(column)
     };
     let columns = supplies.iter().zip(schema.fields()).map(column).collect::<Result<_, _>>()?;
     let options = RecordBatchOptions::new().with_row_count(Some(decoded.rows));

@@ -92,9 +92,12 @@ impl Rowset {
         place: ScriptError,
     ) -> Result<Self> {
         // An alias tells apart the columns of one name that a join leaves.
-        let aliased =
-            LogicalPlanBuilder::from(query.clone()).alias("rows")?.schema().inner().clone();
-        let schema = then.as_ref().map_or(aliased, |then| then.schema.clone());
+        let aliased = LogicalPlanBuilder::from(query.clone()).alias("rows")?.build()?;
+        let schema = then.as_ref().map_or(aliased.schema().inner(), |then| &then.schema).clone();
+        let names = |plan: &LogicalPlan| {
+            plan.schema().fields().iter().map(|it| it.name().clone()).collect::<Vec<_>>()
+        };
+        let query = if names(&query) == names(&aliased) { query } else { aliased };
         Ok(Self {
             id,
             query,

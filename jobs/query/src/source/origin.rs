@@ -122,15 +122,16 @@ impl Origin {
             Ok::<Vec<_>, Error>(self.file(text).await?.map(found).into_iter().collect())
         };
         let unescaped = &glob.prefix[usize::from(!text.starts_with('/'))..];
-        let mut found = if glob.has_wildcards { Vec::new() } else { single(unescaped).await? };
+        let mut found = match glob.has_wildcards {
+            true if text.contains('*') => Vec::new(),
+            // Such as `report [final].csv`.
+            true => single(text).await?,
+            false => single(unescaped).await?,
+        };
         for root in self.roots(text) {
             if found.is_empty() {
                 found = self.matches(root, glob.clone()).await?;
             }
-        }
-        // Such as `report [final].csv`.
-        if found.is_empty() && glob.has_wildcards {
-            found = single(text).await?;
         }
         match found.len() {
             0 if glob.has_wildcards => Err(format!("no file matches {name}").into()),

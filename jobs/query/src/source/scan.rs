@@ -200,7 +200,7 @@ impl FileTable {
                     arrow.portions().into_iter().map(|it| (number, it.map(Stretch::Arrow))),
                 ),
                 Content::Parquet(parquet) => {
-                    let groups = parquet.prune(filters.on(parquet.schema()));
+                    let groups = parquet.prune(filters.on(parquet.bounded_columns()));
                     statistics =
                         self.sole_parquet().map(|it| it.statistics(&groups)).transpose()?;
                     stretches.extend(

@@ -48,7 +48,16 @@ impl Collector {
                 if let Some((key, _)) = row.iter().find(|(key, _)| !is_known(key)) {
                     return Err(no_such("column", key, names));
                 }
-                self.columns.push(|position, column| column.push_value(&row[&names[position]]))?;
+                let value = |name: &str| {
+                    let is_own =
+                        |key: &str| is_same(key, name) && !names.iter().any(|it| it == key);
+                    let found = row
+                        .iter()
+                        .find(|(key, _)| *key == name)
+                        .or_else(|| row.iter().find(|(key, _)| is_own(key)));
+                    found.map_or(&Value::Null, |(_, value)| value)
+                };
+                self.columns.push(|position, column| column.push_value(value(&names[position])))?;
             }
             Value::List(list) if list.len() <= names.len() => {
                 self.columns.push(|position, column| {

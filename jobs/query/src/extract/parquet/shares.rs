@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion::{
     common::Statistics,
     datasource::physical_plan::parquet::{
@@ -62,6 +62,19 @@ impl ParquetFile {
         self.metadata.schema().clone()
     }
 
+    /// The columns by which row groups can be ruled out. The bounds of floats leave out NaN, which
+    /// SQL holds to be greater than any number.
+    pub fn bounded_columns(&self) -> SchemaRef {
+        let hide = |it: &FieldRef| {
+            if it.data_type().is_floating() {
+                Field::new(it.name(), DataType::Null, true).into()
+            } else {
+                it.clone()
+            }
+        };
+        Schema::new(self.schema().fields().iter().map(hide).collect::<Vec<FieldRef>>()).into()
+    }
+
     fn groups(&self) -> &[RowGroupMetaData] {
         self.metadata.metadata().row_groups()
     }
@@ -92,7 +105,19 @@ impl ParquetFile {
         let whole = self.metadata.metadata();
         let kept = groups.iter().map(|group| whole.row_group(*group).clone()).collect();
         let kept = ParquetMetaData::new(whole.file_metadata().clone(), kept);
-        DFParquetMetadata::statistics_from_parquet_metadata(&kept, &self.schema())
+        let (schema, mut statistics) = (
+            self.schema(),
+            DFParquetMetadata::statistics_from_parquet_metadata(&kept, &self.schema())?,
+        );
+        for (column, _) in statistics
+            .column_statistics
+            .iter_mut()
+            .zip(schema.fields())
+            .filter(|(_, it)| it.data_type().is_floating())
+        {
+            (column.min_value, column.max_value) = Default::default();
+        }
+        Ok(statistics)
     }
 
     /// Row groups go together if most of each lies on the same nodes. Without `share_bytes` all do.

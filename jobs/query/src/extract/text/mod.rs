@@ -82,6 +82,8 @@ impl From<(Vec<ArrayRef>, usize)> for Decoded {
 #[derive(Clone)]
 pub enum NewKeys {
     Ignore,
+    /// Within a struct whose fields the script has named.
+    Unwanted,
     Warn(Arc<Host>),
     Refuse,
 }
@@ -95,7 +97,7 @@ impl NewKeys {
             )
         };
         match self {
-            Self::Ignore => {}
+            Self::Ignore | Self::Unwanted => {}
             Self::Warn(host) => host.remark(cause()),
             Self::Refuse => return Err(cause()),
         }

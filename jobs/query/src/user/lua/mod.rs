@@ -28,16 +28,20 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 const DEFAULT_MEMORY_BYTES: usize = 256 << 20;
 const MAX_MESSAGE_CHARS: usize = 1000;
 
-/// Makes `row.IP` find `ip`.
+/// Makes `row.IP` stand for `row.ip`.
 const ANY_CASE: &str = "
-local lower, next, type = string.lower, next, type
-return table.freeze({ __index = function(row, key)
-    if type(key) ~= 'string' then return nil end
-    for name, value in next, row do
-        if type(name) == 'string' and #name == #key and lower(name) == lower(key) then return value end
+local lower, next, type, rawget, rawset = string.lower, next, type, rawget, rawset
+local function spelled(row, key)
+    if type(key) ~= 'string' then return key end
+    for name in next, row do
+        if type(name) == 'string' and #name == #key and lower(name) == lower(key) then return name end
     end
-    return nil
-end })";
+    return key
+end
+return table.freeze({
+    __index = function(row, key) return rawget(row, spelled(row, key)) end,
+    __newindex = function(row, key, value) rawset(row, spelled(row, key), value) end,
+})";
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Chunk {

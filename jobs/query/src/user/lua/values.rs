@@ -33,7 +33,12 @@ pub fn to_lua(lua: &Lua, value: &Value, any_case: &Table) -> mlua::Result<mlua::
             for (name, value) in row.iter() {
                 table.raw_set(name, to_lua(lua, value, any_case)?)?;
             }
-            table.set_metatable(Some(any_case.clone()))?;
+            // A NULL has no key, and would be taken for its twin.
+            let has_twin =
+                |name: &str| row.iter().any(|(it, _)| it.eq_ignore_ascii_case(name) && it != name);
+            if !row.iter().any(|(name, value)| *value == Value::Null && has_twin(name)) {
+                table.set_metatable(Some(any_case.clone()))?;
+            }
             mlua::Value::Table(table)
         }
     })

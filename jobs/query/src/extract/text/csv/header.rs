@@ -200,16 +200,14 @@ impl Top {
         }
 
         let mut first = if options.skip.is_some() { 0 } else { attempt.first_full() };
-        if first > 0
-            && options.header != Some(false)
-            && attempt.is_like_its_rows(first, given) == Some(true)
+        // Above a row there is no title, but its header, or a row with little in it.
+        while options.header == Some(false) || attempt.is_like_its_rows(first, given) == Some(true)
         {
-            let is_commented_header =
-                |line: &Line| line.is_comment() && line.cells.len() == attempt.width;
-            let above = lines[..first]
-                .iter()
-                .rposition(|line| !line.is_comment() || is_commented_header(line));
-            first = above.unwrap_or(first);
+            let is_full = |line: &Line| line.cells.len() == attempt.width;
+            let may_belong =
+                |line: &Line| is_full(line) || !line.is_comment() && options.header != Some(false);
+            let Some(above) = lines[..first].iter().rposition(may_belong) else { break };
+            first = above;
         }
         let (line, likeness) = (&lines[first], attempt.is_like_its_rows(first, given));
         let is_declared = |cell: &String| {
@@ -262,7 +260,7 @@ impl Top {
                 Some("seems to have no header, so its columns are column1, column2 and so on; (header = true) would say otherwise".into())
             }
             _ if !is_set_off && likeness.is_none() => Some(format!(
-                "is read from `{}` on, and what is above is taken for a title; (skip = 0) would say otherwise",
+                "is read from `{}` on, and what is above is taken for a title; (skip = 0) or a delimiter would say otherwise",
                 excerpt(&line.record.text)
             )),
             _ => None,

@@ -105,7 +105,10 @@ impl Dialect {
             return Ok(None);
         }
         let cells = self.punctuation.split(record, self.width)?;
-        let Some(last) = cells.iter().rposition(|cell| !cell.is_blank()) else { return Ok(None) };
+        // In a file of one column, only quotes tell a NULL from an empty line.
+        let counts =
+            |cell: &Cell| !cell.is_blank() || cell.is_quoted && (self.width, cells.len()) == (1, 1);
+        let Some(last) = cells.iter().rposition(counts) else { return Ok(None) };
         let is_named = |cell: &Cell, name: &String| cell.text.trim().eq_ignore_ascii_case(name);
         if last >= self.width || cells.len() < self.width {
             let (found, model) =

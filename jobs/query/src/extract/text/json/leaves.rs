@@ -1,6 +1,6 @@
 //! What Arrow's JSON reader is told to do differently: exact values, and no key dropped unseen.
 
-use std::{collections::HashSet, fmt};
+use std::{collections::BTreeSet, fmt};
 
 use arrow::{
     array::ArrayRef,
@@ -77,8 +77,10 @@ impl DecoderFactory for Leaves {
                 keys: fields.iter().map(|it| it.name().clone()).collect(),
                 new_keys: if field.name().is_empty() {
                     self.new_keys.clone()
-                } else {
+                } else if self.spellings.iter().any(|(_, it)| it.keeps_codes) {
                     NewKeys::Refuse
+                } else {
+                    NewKeys::Unwanted
                 },
                 inner: context.make_builtin_decoder(field, is_nullable)?,
             })),
@@ -94,7 +96,7 @@ impl DecoderFactory for Leaves {
 }
 
 struct Object {
-    keys: HashSet<String>,
+    keys: BTreeSet<String>,
     new_keys: NewKeys,
     inner: Box<dyn ArrayDecoder>,
 }
@@ -104,6 +106,12 @@ impl ArrayDecoder for Object {
         for &at in positions.iter().filter(|_| !matches!(self.new_keys, NewKeys::Ignore)) {
             let TapeElement::StartObject(end) = tape.get(at) else { continue };
             for (key, _) in members(tape, at, end).filter(|(key, _)| !self.keys.contains(*key)) {
+                let mut alike = self.keys.iter().filter(|it| it.eq_ignore_ascii_case(key));
+                if let (NewKeys::Unwanted, Some(declared)) = (&self.new_keys, alike.next()) {
+                    return Err(ArrowError::JsonError(format!(
+                        "`{declared}` is spelled `{key}` here"
+                    )));
+                }
                 self.new_keys.meet(key).map_err(ArrowError::JsonError)?;
             }
         }
