@@ -13,12 +13,18 @@ pub fn check(job: &Job) -> Option<Violation> {
         }
         // One without outputs exists only for its submitter, and may leave no record.
         _ if job.writes.is_empty() => return None,
+        Ending::Expired if published == job.writes.len() && job.cancelled != Some(true) => {
+            return None;
+        }
         Ending::Succeeded if published < job.writes.len() => "has succeeded without an output",
         Ending::Succeeded if job.cancelled == Some(true) => "has succeeded after it was cancelled",
         Ending::Succeeded => return None,
         _ if published > 0 || job.was_told_of_success => "has published, and has not succeeded",
         Ending::Cancelled if job.cancelled.is_none() => "was cancelled by nobody",
         Ending::Failed(_) | Ending::Forgotten if job.was_accepted => "was accepted, and is lost",
+        Ending::Expired if job.was_accepted && job.cancelled.is_none() => {
+            "was accepted, and is lost"
+        }
         _ => return None,
     };
     let answers: Vec<_> = job.answers.iter().map(ToString::to_string).collect();

@@ -199,6 +199,7 @@ fn a_job_that_is_lost_or_wrong_or_publishes_twice_is_rejected() {
         Job { writes: vec![1, 0], ..right.clone() },
         Job { answers: vec![bytes("42"), bytes("41")], ..right.clone() },
         Job { writes: vec![0, 0], ending: Ending::Forgotten, ..right.clone() },
+        Job { writes: vec![1, 0], ending: Ending::Expired, ..right.clone() },
         Job { cancelled: Some(true), ..right.clone() },
         Job { ending: Ending::Never, ..right.clone() },
     ] {

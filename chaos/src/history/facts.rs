@@ -67,6 +67,8 @@ pub enum Ending {
     /// The swarm has no record of it.
     #[default]
     Forgotten,
+    /// It has no record, and faults have lasted for longer than one is kept.
+    Expired,
     Never,
 }
 

@@ -100,8 +100,14 @@ impl Submitter {
         Ok(())
     }
 
-    pub async fn reckon(self, onlooker: &Peer) -> Result<Job> {
+    pub async fn reckon(self, onlooker: &Peer, recorder: &Recorder) -> Result<Job> {
         let ending = timeout(ENDS_WITHIN, self.ending(onlooker)).await.unwrap_or(Ending::Never);
+        let ending = match ending {
+            Ending::Forgotten if self.told.began.until(recorder.now()) > RETENTION => {
+                Ending::Expired
+            }
+            ending => ending,
+        };
         let (mut answers, mut writes) = (Vec::from_iter(self.result), Vec::new());
         for path in self.shuffles.outputs().into_iter().filter(|_| self.has_outputs) {
             let version = onlooker.snapshot(&path).await?.summary.version.0;

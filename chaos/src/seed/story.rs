@@ -169,7 +169,7 @@ impl<'a> Story<'a> {
 
         let onlooker = swarm.new_client().await?;
         for job in jobs {
-            let job = job.reckon(&onlooker).await?;
+            let job = job.reckon(&onlooker, recorder).await?;
             recorder.history().jobs.push(job);
         }
         // Long enough for every stalled message to land, or for the jobs' records to expire.

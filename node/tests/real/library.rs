@@ -10,7 +10,8 @@ async fn peers_in_one_process_stream_a_file_and_outlive_their_founder() {
     let node = |name| Peer::builder().dir(folder.path().join(name));
     let founder = node("a").init().set("extent_size", "100KiB").start().await.unwrap();
     let join = |name| node(name).join(founder.address()).secret(founder.secret()).start();
-    let (b, _c) = tokio::try_join!(join("b"), join("c")).unwrap();
+    // Only of five nodes is a third copy promised, however slow one is.
+    let (b, _c, _d, _e) = tokio::try_join!(join("b"), join("c"), join("d"), join("e")).unwrap();
     let client = Peer::builder().join(b.address()).secret(b.secret()).start().await.unwrap();
     client.status().await.unwrap();
 
