@@ -352,3 +352,20 @@ fn a_small_job_passes_a_large_one_and_past_the_limits_jobs_queue_and_are_refused
         Ok(queued.wait(|_| {}).await.map(drop)?)
     });
 }
+
+#[test]
+fn a_job_is_taken_though_its_first_offer_is_lost_and_any_two_nodes_then_die() {
+    for dead in (0..5).flat_map(|one| (0..one).map(move |other| [one, other])) {
+        simulate_with(&setup(5), async |swarm| {
+            let client = swarm.new_client().await?;
+            swarm.isolate(&[0, 1, 2, 3, 4]);
+            let faults = async {
+                sleep(SECOND / 10).await;
+                swarm.heal();
+                dead.into_iter().for_each(|node| swarm.kill(node));
+            };
+            let (job, ()) = futures::join!(Job::submit(&client.store, JOB, dozing(0, 1)), faults);
+            Ok(job?.wait(|_| {}).await.map(drop)?)
+        });
+    }
+}

@@ -4,7 +4,7 @@ use dunlin_chaos::{Guarantee, Options, Run, run_seed, shrink, sweep};
 
 /// Each has failed at some time. Every change of the code deals a seed's luck anew, so a bug that
 /// one has found has a scenario as well.
-const ONCE_FAILED: [u64; 6] = [58, 239, 767, 878, 879, 1827];
+const ONCE_FAILED: [u64; 7] = [58, 239, 767, 878, 879, 1827, 2943];
 const ONCE_FAILED_WITH_JOBS: [u64; 2] = [707, 804];
 
 fn assert_passes(run: &Run) {

@@ -32,7 +32,7 @@ fn a_file_of_many_extents_reads_back_whole_and_by_range() {
 
 #[test]
 fn appends_conditions_and_seals_say_what_happened() {
-    let swarm = Swarm::up(3, &[]);
+    let swarm = Swarm::up(5, &[]);
     let append = |text, id| swarm.feed(&["append", "/log", "--id", id, "--json"], text).json();
     assert_eq!(append("one\n", "a")["offset"], 0);
     let second = append("two\nthree", "b");

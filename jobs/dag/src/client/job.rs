@@ -1,6 +1,7 @@
 //! Submitting a job, waiting for it and reading its results, whoever leads it meanwhile.
 
 use std::{
+    collections::VecDeque,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -9,13 +10,14 @@ use std::{
 };
 
 use bytes::Bytes;
-use dunlin_gossip::{MAX_BULK_BYTES, codec};
+use dunlin_gossip::{CallError, MAX_BULK_BYTES, codec};
 use dunlin_placement::{Error, Result, Store};
 use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
 use parking_lot::Mutex;
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Seeker;
@@ -173,9 +175,10 @@ impl Shared {
             rare::SUBMITTED_AGAIN.note();
         }
         let (submit, mut may_have_run) = (Submit(self.seeker.job, term), term > 1);
-        for node in
-            self.seeker.ranking().into_iter().take(GROUP).filter(|_| term <= MAX_SUBMISSIONS)
-        {
+        let group =
+            self.seeker.ranking().into_iter().take(GROUP).filter(|_| term <= MAX_SUBMISSIONS);
+        let (mut untried, began) = (VecDeque::from_iter(group), Instant::now());
+        while let Some(node) = untried.pop_front() {
             match self
                 .seeker
                 .store
@@ -191,6 +194,9 @@ impl Shared {
                 Err(error) => {
                     may_have_run |= error.may_have_run();
                     causes += &format!("\n  {node}: {error}");
+                    // The first to be silent may be back by the time that the others have failed.
+                    let is_first = (SUBMIT_TIMEOUT..2 * SUBMIT_TIMEOUT).contains(&began.elapsed());
+                    untried.extend((is_first && error == CallError::timed_out()).then_some(node));
                 }
             }
         }
