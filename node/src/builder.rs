@@ -190,7 +190,7 @@ impl Builder {
         let rpc = Rpc::new(env.clone(), Router::new(env.clone()), transport.clone());
         let folder = Arc::new(folder);
         let supervisor = Supervisor::start(env.clone()).await?;
-        let running = Running::new(rpc.clone(), secret.clone()).with(&supervisor, &folder);
+        let running = Running::new(rpc.clone(), secret.clone()).with(&supervisor, &folder, limits);
 
         let remembered = folder.card().map(|card| card.listen.to_string());
         let listen = self.listen.clone().or(remembered);
@@ -241,8 +241,7 @@ impl Builder {
         limits: Limits,
     ) -> Result<Arc<dyn dunlin_dag::Program>, Cause> {
         let facilities = dunlin_query::Facilities {
-            vertex_memory_bytes: (limits.memory_bytes - limits.channel_bytes())
-                / Resources::most_vertices(limits.slots()),
+            vertex_memory_bytes: limits.vertices_bytes() / Resources::most_vertices(limits.slots()),
             scratch: folder.scratch()?,
             allows_programs: limits.allows_programs,
             ..self.facilities.clone()

@@ -11,7 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// The call itself is wrong, such as a path over the limit.
     Invalid,
-    /// There is no such file, or job.
+    /// There is no such file, job or key.
     NotFound,
     /// A write's condition was not met, or a job has lost an output to another writer.
     ConditionFailed,
@@ -25,6 +25,8 @@ pub enum ErrorKind {
     Damaged,
     /// A node refused the swarm secret.
     WrongSecret,
+    /// It is beyond the limits of an access key.
+    Denied,
     /// The script has a mistake. The message shows its line.
     Script,
     /// The job was cancelled.
@@ -51,7 +53,8 @@ impl Error {
     /// Reads "cannot `action`: cause".
     pub(crate) fn of(cause: Cause, action: impl Display) -> Self {
         let (kind, advice) = match cause {
-            Cause::NotFound => (ErrorKind::NotFound, ""),
+            Cause::NotFound | Cause::Closed => (ErrorKind::NotFound, ""),
+            Cause::Denied(_) => (ErrorKind::Denied, ""),
             Cause::Exists | Cause::WrongVersion { .. } => (ErrorKind::ConditionFailed, ""),
             Cause::Sealed => (ErrorKind::Sealed, ""),
             Cause::Unavailable(_) => {

@@ -1,7 +1,7 @@
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use dunlin_placement::{self as placement, Error as Cause, FilePath, Snapshot, Summary};
+use dunlin_placement::{self as placement, Error as Cause, FilePath, Listing, Snapshot, Summary};
 use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
@@ -11,9 +11,10 @@ use serde::{Serialize, Serializer};
 use crate::{AppendOptions, Peer, PutOptions, Reader, Result, Writer, Written, error::Doing};
 
 /// The swarm's files. A path is any UTF-8 of up to 1,100 bytes, and its leading `/` is optional.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Files {
     pub(crate) peer: Peer,
+    pub(crate) inner: placement::Files,
     pub(crate) consistency: Consistency,
 }
 
@@ -111,17 +112,26 @@ impl FileInfo {
     }
 }
 
-pub(crate) fn writable(path: &str) -> Result<FilePath> {
-    FilePath::writable(path).doing("use that path")
-}
-
-fn readable(path: &str) -> Result<FilePath> {
-    path.parse::<FilePath>().doing("use that path")
+impl std::fmt::Debug for Files {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Files").field("consistency", &self.consistency).finish_non_exhaustive()
+    }
 }
 
 impl Files {
-    pub(crate) fn inner(&self) -> &placement::Files {
-        self.peer.store.files()
+    fn readable(&self, text: &str) -> Result<FilePath> {
+        let path = text.parse::<FilePath>().doing("use that path")?;
+        self.peer.grant.may_read(path.as_str()).doing(format_args!("read {path}")).map(|()| path)
+    }
+
+    pub(crate) fn writable(&self, text: &str) -> Result<FilePath> {
+        self.may_change(text)?;
+        FilePath::writable(text).doing("use that path")
+    }
+
+    fn may_change(&self, text: &str) -> Result<()> {
+        let path = text.parse::<FilePath>().doing("use that path")?;
+        self.peer.grant.may_write(path.as_str()).doing(format_args!("change {path}"))
     }
 
     /// The same files, with that consistency.
@@ -133,10 +143,10 @@ impl Files {
     /// The file, and whether that is stale.
     async fn snapshot(&self, path: &FilePath) -> Result<(Option<Snapshot>, bool), Cause> {
         if self.consistency == Consistency::Strict {
-            return Ok((self.inner().snapshot(path).await?, false));
+            return Ok((self.inner.snapshot(path).await?, false));
         }
-        match self.inner().impatient().snapshot(path).await {
-            Err(Cause::Unavailable(_)) => Ok((self.inner().stale_snapshot(path).await?, true)),
+        match self.inner.impatient().snapshot(path).await {
+            Err(Cause::Unavailable(_)) => Ok((self.inner.stale_snapshot(path).await?, true)),
             strict => Ok((strict?, false)),
         }
     }
@@ -157,12 +167,12 @@ impl Files {
 
     /// Begins a put of any size. A condition that fails already is reported here.
     pub async fn start_put(&self, path: &str, options: PutOptions) -> Result<Writer> {
-        Writer::put(self.clone(), writable(path)?, options).await
+        Writer::put(self.clone(), self.writable(path)?, options).await
     }
 
     /// Begins one atomic append of any size.
     pub async fn start_append(&self, path: &str, options: AppendOptions) -> Result<Writer> {
-        Writer::append(self.clone(), writable(path)?, options)
+        Writer::append(self.clone(), self.writable(path)?, options)
     }
 
     /// The whole file, in memory. [`Files::open`] streams it instead.
@@ -173,7 +183,7 @@ impl Files {
 
     /// The file as it is now. Later writes do not change what the reader reads.
     pub async fn open(&self, path: &str) -> Result<Reader> {
-        let path = readable(path)?;
+        let path = self.readable(path)?;
         match self.snapshot(&path).await.doing(format_args!("read {path}"))? {
             (Some(snapshot), stale) => Ok(Reader::new(self.clone(), snapshot, stale)),
             (None, false) => Err(Cause::NotFound).doing(format_args!("read {path}")),
@@ -185,14 +195,14 @@ impl Files {
 
     /// What is known of a file, or `None` if there is none.
     pub async fn stat(&self, path: &str) -> Result<Option<FileInfo>> {
-        let path = readable(path)?;
+        let path = self.readable(path)?;
         let (snapshot, stale) = self.snapshot(&path).await.doing(format_args!("read {path}"))?;
         Ok(snapshot.map(|snapshot| FileInfo::of(&path, &snapshot.summary, stale)))
     }
 
     /// What lies directly in `folder`, in order. It shows every write acknowledged before it.
     pub fn list(&self, folder: &str) -> BoxStream<'static, Result<Listed>> {
-        self.listing(folder, false)
+        self.listing(folder, false, None)
     }
 
     /// Every file under `folder`, in order. `/logs` does not match `/logs2`.
@@ -203,13 +213,18 @@ impl Files {
                 Listed::Folder { .. } => None,
             })
         };
-        self.listing(folder, true).try_filter_map(file).boxed()
+        self.listing(folder, true, None).try_filter_map(file).boxed()
     }
 
-    fn listing(&self, folder: &str, recursive: bool) -> BoxStream<'static, Result<Listed>> {
+    pub(crate) fn listing(
+        &self,
+        folder: &str,
+        recursive: bool,
+        after: Option<String>,
+    ) -> BoxStream<'static, Result<Listed>> {
         let mut prefix = format!("/{}", folder.strip_prefix('/').unwrap_or(folder));
         if prefix != "/"
-            && let Err(error) = readable(folder)
+            && let Err(error) = folder.parse::<FilePath>().doing("use that path")
         {
             return stream::iter([Err(error)]).boxed();
         }
@@ -218,12 +233,13 @@ impl Files {
         }
         let (files, action) = (self.clone(), format!("list {prefix}"));
         let begin = async move {
-            let (inner, may_be_stale) =
-                (files.inner(), files.consistency == Consistency::Available);
+            let (inner, may_be_stale) = (&files.inner, files.consistency == Consistency::Available);
             let strict = if may_be_stale { inner.impatient() } else { inner.clone() };
-            let (listing, stale) = match strict.list(&prefix, recursive).into_future().await {
+            let grant = (*files.peer.grant).clone();
+            let wanted = Listing { after, grant, ..Listing::new(&prefix, recursive) };
+            let (listing, stale) = match strict.listing(wanted.clone()).into_future().await {
                 (Some(Err(Cause::Unavailable(_))), _) if may_be_stale => {
-                    (inner.list_stale(&prefix, recursive), true)
+                    (inner.listing(Listing { is_stale: true, ..wanted }), true)
                 }
                 (None, _) => (stream::empty().boxed(), false),
                 (first, rest) => (stream::iter(first).chain(rest).boxed(), false),
@@ -244,19 +260,20 @@ impl Files {
 
     /// Makes a file refuse all further appends. It can still be replaced or removed.
     pub async fn seal(&self, path: &str) -> Result<()> {
-        let path = writable(path)?;
-        self.inner().seal(&path).await.map(drop).doing(format_args!("seal {path}"))
+        let path = self.writable(path)?;
+        self.inner.seal(&path).await.map(drop).doing(format_args!("seal {path}"))
     }
 
     /// Drops a file's bytes before an offset. The rest keep their offsets.
     pub async fn trim(&self, path: &str, before: u64) -> Result<()> {
-        let path = writable(path)?;
-        self.inner().trim(&path, before).await.map(drop).doing(format_args!("trim {path}"))
+        let path = self.writable(path)?;
+        self.inner.trim(&path, before).await.map(drop).doing(format_args!("trim {path}"))
     }
 
     /// Deletes a file. Its space comes back after the setting `gc_after`.
     pub async fn remove(&self, path: &str) -> Result<()> {
+        self.may_change(path)?;
         let path = FilePath::removable(path).doing("use that path")?;
-        self.inner().remove(&path).await.map(drop).doing(format_args!("remove {path}"))
+        self.inner.remove(&path).await.map(drop).doing(format_args!("remove {path}"))
     }
 }

@@ -27,7 +27,10 @@ mod error;
 mod files;
 mod folder;
 mod fsck;
+#[cfg(feature = "gateways")]
+mod gateway;
 mod jobs;
+mod keys;
 mod limits;
 mod peer;
 mod reader;
@@ -40,6 +43,8 @@ pub use bytes::Bytes;
 #[cfg(feature = "query")]
 pub use dunlin_query::{Emit, Outcome, Row, Value};
 
+#[cfg(feature = "gateways")]
+pub use crate::gateway::{Gateway, GatewayOptions, Gateways};
 #[cfg(feature = "query")]
 pub use crate::jobs::{Rowset, Script};
 pub use crate::{
@@ -51,6 +56,7 @@ pub use crate::{
         Answer, Edge, Graph, Job, JobReport, JobState, Jobs, Stage, StageId, StageReport, Vertex,
         VertexReport,
     },
+    keys::{KeyInfo, KeyOptions, Keys, NewKey},
     peer::Peer,
     reader::{Part, Reader},
     status::{NodeState, NodeStatus, Status},

@@ -1,27 +1,44 @@
 //! The settings that belong to one node, and not to its swarm.
 
+use std::time::Duration;
+
 use bytesize::ByteSize;
 use dunlin_placement::Error;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 const MIN_MEMORY_BYTES: u64 = 16 << 20;
 const MAX_SLOTS: usize = 4096;
+const MAX_CONNECTIONS: usize = 1_000_000;
 const MAX_JOBS: usize = 10_000;
 /// Unless told otherwise, a node has no more slots than it has this much memory for.
 const SLOT_BYTES: usize = 128 << 20;
 
 #[derive(Debug, Clone, Copy)]
+#[cfg_attr(not(feature = "gateways"), allow(dead_code))]
 pub struct Limits {
     pub memory_bytes: usize,
     slots: Option<usize>,
     pub max_jobs: usize,
     pub max_queued: usize,
-    #[cfg_attr(not(feature = "query"), allow(dead_code))]
     pub allows_programs: bool,
+    /// Of each gateway.
+    pub max_connections: usize,
+    pub max_body_bytes: u64,
+    pub client_timeout: Duration,
 }
 
+#[cfg_attr(not(feature = "gateways"), allow(dead_code))]
 impl Limits {
-    pub const NAMES: [&str; 5] = ["memory", "slots", "max_jobs", "max_queued", "allow_programs"];
+    pub const NAMES: [&str; 8] = [
+        "memory",
+        "slots",
+        "max_jobs",
+        "max_queued",
+        "allow_programs",
+        "max_connections",
+        "max_body",
+        "client_timeout",
+    ];
 
     /// Half the memory of the machine, or of the container.
     pub fn of_this_machine() -> Self {
@@ -34,6 +51,9 @@ impl Limits {
             max_jobs: 32,
             max_queued: 1024,
             allows_programs: false,
+            max_connections: 1024,
+            max_body_bytes: 5 << 30,
+            client_timeout: Duration::from_secs(60),
         }
     }
 
@@ -42,9 +62,17 @@ impl Limits {
         self.slots.unwrap_or((self.memory_bytes / SLOT_BYTES).clamp(1, cores))
     }
 
-    /// The rest is divided among the vertices.
     pub fn channel_bytes(&self) -> usize {
-        self.memory_bytes / 4
+        self.memory_bytes / 8
+    }
+
+    /// For the buffers of the gateways' uploads and downloads.
+    pub fn transfer_bytes(&self) -> usize {
+        self.memory_bytes / 8
+    }
+
+    pub fn vertices_bytes(&self) -> usize {
+        self.memory_bytes - self.channel_bytes() - self.transfer_bytes()
     }
 
     /// `key` is one of [`Limits::NAMES`].
@@ -55,6 +83,11 @@ impl Limits {
             let number = value.parse().ok().filter(|number| (least..=most).contains(number));
             number.ok_or_else(|| invalid(&format!("a number from {least} to {most}")))
         };
+        let size = |least: u64| {
+            let bytes = value.parse::<ByteSize>().ok().map(|size| size.as_u64());
+            let bytes = bytes.filter(|bytes| (least..1 << 56).contains(bytes));
+            bytes.ok_or_else(|| invalid(&format!("a size of {}MiB or more", least >> 20)))
+        };
         match key {
             "slots" => self.slots = Some(number(1, MAX_SLOTS)?),
             "max_jobs" => self.max_jobs = number(1, MAX_JOBS)?,
@@ -63,12 +96,14 @@ impl Limits {
                 self.allows_programs =
                     value.to_lowercase().parse().map_err(|_| invalid("true or false"))?
             }
-            _ => {
-                let bytes = value.parse::<ByteSize>().ok().map(|size| size.as_u64());
-                let bytes = bytes.filter(|bytes| (MIN_MEMORY_BYTES..1 << 56).contains(bytes));
-                self.memory_bytes =
-                    bytes.ok_or_else(|| invalid("a size of 16MiB or more"))? as usize;
+            "max_connections" => self.max_connections = number(1, MAX_CONNECTIONS)?,
+            "max_body" => self.max_body_bytes = size(1 << 20)?,
+            "client_timeout" => {
+                let span = humantime::parse_duration(value).ok();
+                let span = span.filter(|span| (1..=24 * 3600).contains(&span.as_secs()));
+                self.client_timeout = span.ok_or_else(|| invalid("a duration from 1s to 24h"))?
             }
+            _ => self.memory_bytes = size(MIN_MEMORY_BYTES)? as usize,
         }
         Ok(())
     }

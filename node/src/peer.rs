@@ -1,11 +1,11 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use dunlin_gossip::{Rpc, Secret, Supervisor};
-use dunlin_placement::{Settings, Store};
+use dunlin_placement::{Grant, Settings, Store};
 
 use crate::{
     Builder, Consistency, Error, Files, Result, Status, builder::node_id, error::Doing,
-    folder::NodeFolder,
+    folder::NodeFolder, limits::Limits,
 };
 
 /// A node or a client of a swarm. Clones are the same peer, which stops when the last is dropped.
@@ -13,12 +13,16 @@ use crate::{
 pub struct Peer {
     pub(crate) store: Store,
     pub(crate) running: Arc<Running>,
+    /// Everything, except in the clones by which gateways act for an access key.
+    pub(crate) grant: Arc<Grant>,
 }
 
 /// What a peer has started, from the first moment: dropping it ends all of that.
 pub(crate) struct Running {
     pub rpc: Rpc,
-    secret: Secret,
+    pub secret: Secret,
+    /// Of a node.
+    pub limits: Option<Limits>,
     node: std::sync::Mutex<Option<(Supervisor, Arc<NodeFolder>)>>,
     /// Where its scripts' files are, if not in the swarm.
     #[cfg(feature = "query")]
@@ -30,6 +34,7 @@ impl Running {
         Self {
             rpc,
             secret,
+            limits: None,
             node: None.into(),
             #[cfg(feature = "query")]
             inputs: None,
@@ -42,7 +47,13 @@ impl Running {
         self
     }
 
-    pub fn with(mut self, supervisor: &Supervisor, folder: &Arc<NodeFolder>) -> Self {
+    pub fn with(
+        mut self,
+        supervisor: &Supervisor,
+        folder: &Arc<NodeFolder>,
+        limits: Limits,
+    ) -> Self {
+        self.limits = Some(limits);
         self.node = Some((supervisor.clone(), folder.clone())).into();
         self
     }
@@ -76,7 +87,7 @@ impl Peer {
     }
 
     pub(crate) fn new(store: Store, running: Running) -> Self {
-        Self { store, running: Arc::new(running) }
+        Self { store, running: Arc::new(running), grant: Arc::default() }
     }
 
     /// For `dunlin-chaos`, whose nodes and clients run on a simulated network.
@@ -88,7 +99,8 @@ impl Peer {
 
     /// The swarm's files.
     pub fn files(&self) -> Files {
-        Files { peer: self.clone(), consistency: Consistency::Strict }
+        let inner = self.store.files().clone();
+        Files { peer: self.clone(), inner, consistency: Consistency::Strict }
     }
 
     /// This node's id. A client has none.

@@ -18,9 +18,9 @@ use crate::{Error, Extent, FileInfo, Files, Result, error::Doing};
 /// One version of a file, from [`Files::open`].
 #[derive(Debug, Clone)]
 pub struct Reader {
-    files: Files,
-    snapshot: Snapshot,
-    info: FileInfo,
+    pub(crate) files: Files,
+    pub(crate) snapshot: Snapshot,
+    pub(crate) info: FileInfo,
 }
 
 /// A stretch of a file, from [`Reader::parts`].
@@ -64,13 +64,13 @@ impl Reader {
     /// The bytes of `range`, verified, as far as the file goes. It ends early only with an error.
     pub fn bytes(&self, range: impl RangeBounds<u64>) -> BoxStream<'static, Result<Bytes>> {
         let (reader, chunks) =
-            (self.clone(), self.files.inner().read(&self.snapshot, self.offsets(range)));
+            (self.clone(), self.files.inner.read(&self.snapshot, self.offsets(range)));
         chunks.map(move |chunk| chunk.doing(reader.action())).boxed()
     }
 
     /// Like [`Reader::bytes`], but it names each whole stretch that cannot be had, and goes on.
     pub fn parts(&self, range: impl RangeBounds<u64>) -> BoxStream<'static, Result<Part>> {
-        let parts = self.files.inner().read_around_gaps(&self.snapshot, self.offsets(range));
+        let parts = self.files.inner.read_around_gaps(&self.snapshot, self.offsets(range));
         let next = |(reader, mut parts): (Self, Peekable<BoxStream<'static, _>>)| async move {
             let part = match parts.try_next().await.doing(reader.action())? {
                 None => return Ok(None),
@@ -94,7 +94,7 @@ impl Reader {
     /// Waits to be told that the file has been written to, and opens it again. If it has been
     /// removed, this waits until there is a file of that path again.
     pub async fn next_version(&self) -> Result<Self> {
-        let newer = self.files.inner().next_snapshot(&self.snapshot).await.doing(self.action())?;
+        let newer = self.files.inner.next_snapshot(&self.snapshot).await.doing(self.action())?;
         Ok(Self::new(self.files.clone(), newer, false))
     }
 
@@ -105,7 +105,7 @@ impl Reader {
 
     /// Where the file's bytes are now.
     pub async fn extents(&self) -> Result<Vec<Extent>> {
-        let located = self.files.inner().locate(&self.snapshot).await;
+        let located = self.files.inner.locate(&self.snapshot).await;
         let extent = |Placed { offset, piece, holders }| Extent {
             offset,
             length: piece.length.into(),

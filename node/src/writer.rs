@@ -40,12 +40,16 @@ pub struct PutOptions {
 impl PutOptions {
     /// Fails if the file exists. Of any number of racing puts, exactly one wins.
     pub fn if_absent(self) -> Self {
-        Self { condition: Condition::IfAbsent, ..self }
+        self.on(Condition::IfAbsent)
+    }
+
+    pub(crate) fn on(self, condition: Condition) -> Self {
+        Self { condition, ..self }
     }
 
     /// Fails unless the file is at this [`crate::FileInfo::version`].
     pub fn if_version(self, version: u64) -> Self {
-        Self { condition: Condition::IfVersion(Version(version)), ..self }
+        self.on(Condition::IfVersion(Version(version)))
     }
 
     /// Keeps the file, and what is appended to it, on 1 to 9 nodes instead of 3.
@@ -135,7 +139,7 @@ impl Writer {
     fn new(files: Files, path: FilePath, purpose: Purpose, creation: Creation) -> Result<Self> {
         let attributes = creation.attributes().doing(format_args!("write {path}"))?;
         // Text is then cut after line ends, so that each line can be read on one node.
-        let upload = files.inner().upload(&path, Cut::After(b'\n')).creating(attributes);
+        let upload = files.inner.upload(&path, Cut::After(b'\n')).creating(attributes);
         Ok(Self { files, path, purpose, attributes, upload, deferrable: None })
     }
 
@@ -144,7 +148,7 @@ impl Writer {
         if options.condition != Condition::Always {
             writer
                 .files
-                .inner()
+                .inner
                 .check(&writer.path, options.condition)
                 .await
                 .doing(writer.action())?;
@@ -190,7 +194,7 @@ impl Writer {
     }
 
     async fn commit(self) -> Result<Written, Cause> {
-        let (files, path) = (self.files.inner(), &self.path);
+        let (files, path) = (&self.files.inner, &self.path);
         let written = match (self.purpose, self.deferrable) {
             (Purpose::Put(condition), _) => {
                 files.put(path, self.upload.finish().await?, condition).await?

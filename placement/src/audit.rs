@@ -6,7 +6,7 @@ use dunlin_gossip::NodeId;
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 
 use crate::{
-    Error, ExtentId, FilePath, Listed, Result, Store,
+    Error, ExtentId, FilePath, Listed, Listing, Result, Store,
     extent::{Depth, Whereabouts},
     path::SYSTEM_FOLDER,
     ring::{contacts, is_well_spread},
@@ -102,7 +102,8 @@ impl Store {
     /// Adds the heads that a forced removal has lost, and so lets collection go on.
     pub async fn name_lost_heads(&self, audit: &mut Audit) -> Result<()> {
         if self.ring().awaits_fsck {
-            let mut announced = self.files().list_stale("/", true);
+            let mut announced =
+                self.files().listing(Listing { is_stale: true, ..Listing::new("/", true) });
             while let Some(Listed::File(path, file)) = announced.try_next().await? {
                 if !self.files().sight(&path).await?.is_stored {
                     audit.lost += 1;

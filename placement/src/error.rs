@@ -32,6 +32,11 @@ pub enum Error {
     Damaged(String),
     #[error("{0}")]
     Invalid(String),
+    /// By the limits of an access key.
+    #[error("{0}")]
+    Denied(String),
+    #[error("the upload has been completed or given up, or has expired")]
+    Closed,
     #[error("the node at {0} holds a different swarm secret")]
     WrongSecret(Address),
     /// This node is no member any more, and may not become one again.
@@ -54,6 +59,7 @@ impl Error {
         match self {
             Self::Unavailable(cause) => Self::Unavailable(format!("{context}: {cause}")),
             Self::Damaged(cause) => Self::Damaged(format!("{context}: {cause}")),
+            Self::Denied(cause) => Self::Denied(format!("{context}: {cause}")),
             other => other,
         }
     }

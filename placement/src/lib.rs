@@ -25,6 +25,7 @@ mod decoder_tests;
 mod error;
 mod extent;
 mod file;
+mod grant;
 mod log;
 mod path;
 pub mod rare;
@@ -40,13 +41,15 @@ pub use audit::{Audit, Fault, Problem};
 pub use error::{Error, Result};
 pub use extent::{Copies, Depth, ExtentId, Source};
 pub use file::{
-    Appended, Attributes, Condition, Cut, Files, Generation, Intent, Listed, MAX_DEFERRED_BYTES,
-    Name, Part, Payload, Piece, Pin, Placed, Snapshot, Summary, Upload, Version, Written,
+    Appended, Attributes, Condition, Cut, Files, Fingerprint, Generation, Intent, Listed, Listing,
+    MAX_DEFERRED_BYTES, Name, Part, Payload, Piece, Pin, Placed, Snapshot, Summary, Upload,
+    Version, Written,
 };
+pub use grant::Grant;
 pub use path::{FilePath, MAX_PATH_BYTES};
 pub use ring::{Epoch, Member, Ring, Standing};
 pub use settings::Settings;
-pub use status::{NodeState, NodeStatus, Status, Work};
+pub use status::{NodeState, NodeStatus, Outlook, Status, Work};
 pub use storage::Storage;
 pub use store::{Entry, NodeConfig, Store};
 pub use upkeep::Backlog;

@@ -20,6 +20,7 @@ pub struct Settings {
     pub gc_after: Duration,
     pub scrub_every: Duration,
     pub job_retention: Duration,
+    pub upload_retention: Duration,
 }
 
 impl Default for Settings {
@@ -32,6 +33,7 @@ impl Default for Settings {
             gc_after: Duration::from_secs(3600),
             scrub_every: 30 * DAY,
             job_retention: DAY,
+            upload_retention: 7 * DAY,
         }
     }
 }
@@ -60,7 +62,7 @@ impl Settings {
 }
 
 impl Settings {
-    fn durations(&mut self) -> [(&'static str, &mut Duration); 6] {
+    fn durations(&mut self) -> [(&'static str, &mut Duration); 7] {
         [
             ("id_retention", &mut self.id_retention),
             ("repair_after", &mut self.repair_after),
@@ -68,6 +70,7 @@ impl Settings {
             ("gc_after", &mut self.gc_after),
             ("scrub_every", &mut self.scrub_every),
             ("job_retention", &mut self.job_retention),
+            ("upload_retention", &mut self.upload_retention),
         ]
     }
 
@@ -89,7 +92,7 @@ impl Settings {
             let known: Vec<_> = self.pairs().into_iter().map(|(name, _)| name).collect();
             let known = known.join(", ");
             return Err(Error::Invalid(format!(
-                "there is no setting `{key}`; a swarm has {known}, and each node has memory, slots, max_jobs and max_queued"
+                "there is no setting `{key}`; a swarm has {known}, and `dunlin node --help` names those of a node"
             )));
         }
         Ok(())

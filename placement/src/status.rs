@@ -84,6 +84,18 @@ pub struct Status {
     pub nodes: Vec<NodeStatus>,
 }
 
+/// What one peer knows without asking any other.
+#[derive(Debug, Clone)]
+pub struct Outlook {
+    pub ring: Arc<Ring>,
+    /// Members that it does not take to be up.
+    pub doubted: usize,
+    /// Whether every path has a majority of its homes without those.
+    pub is_available: bool,
+    /// Of a node: what it stores, and has still to do.
+    pub own: Option<(u64, Work)>,
+}
+
 pub(crate) fn serve(node: &Node) {
     node.files.rpc.router.on(node, async |node: Node, Describe| {
         let peers = &node.files.rpc.peers;
@@ -157,6 +169,18 @@ pub(crate) async fn discover(
 }
 
 impl Store {
+    pub fn is_available(&self) -> bool {
+        self.ring().has_every_majority(|id| self.rpc.peers.liveness(id) == Liveness::Up)
+    }
+
+    pub async fn outlook(&self) -> Outlook {
+        let own = async { self.rpc.call(&self.contact()?, &Describe, STATUS_TIMEOUT).await.ok() };
+        let (own, ring) = (own.await.map(|own| (own.bytes, own.work)), self.ring());
+        let is_doubted = |member: &&Member| self.rpc.peers.liveness(member.id()) != Liveness::Up;
+        let doubted = ring.members.iter().filter(is_doubted).count();
+        Outlook { ring, doubted, is_available: self.is_available(), own }
+    }
+
     /// Asks every node. It needs no majority, since it is wanted most when there is none.
     pub async fn status(&self) -> Result<Status> {
         let (ring, replies) = self.describe_everyone().await?;

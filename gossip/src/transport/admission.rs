@@ -39,6 +39,12 @@ impl Secret {
         &self.0
     }
 
+    /// A secret that tells nothing of this one, and that any holder of this one can work out again.
+    pub fn derive(&self, name: &str) -> blake3::Hash {
+        let key = blake3::derive_key("dunlin derived secret 1", self.0.as_bytes());
+        blake3::keyed_hash(&key, name.as_bytes())
+    }
+
     fn proof(&self, role: &str, ends: Ends) -> blake3::Hash {
         let key = blake3::derive_key("dunlin swarm admission 1", self.0.as_bytes());
         let message = [role.as_bytes(), &ends.dialler.to_bytes(), &ends.listener.to_bytes()];

@@ -42,6 +42,8 @@ pub struct VertexId {
 pub struct Graph {
     /// A line by which people know the job.
     pub title: String,
+    /// The access key that it was submitted with, if any.
+    pub owner: Option<String>,
     /// Every stage comes after those that it reads.
     pub stages: Vec<Stage>,
     /// The stages whose channels the submitter may read when the job has succeeded.

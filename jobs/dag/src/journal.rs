@@ -111,9 +111,9 @@ impl Journal {
     pub async fn append(&mut self, entries: &[Entry]) -> Result<()> {
         let bytes = entries.iter().map(codec::encode).collect::<Vec<_>>().concat();
         let payload = self.files.payload(&self.path, &bytes, Attributes::default()).await?;
-        let written = match self.version {
+        let written = match self.version.map(Condition::IfVersion) {
             None => self.files.put(&self.path, payload, Condition::IfAbsent).await?,
-            Some(version) => self.files.append_at(&self.path, payload, version).await?,
+            Some(unchanged) => self.files.append_if(&self.path, payload, unchanged).await?,
         };
         (self.version, self.length) = (Some(written.version), written.offset + written.length);
         Ok(())

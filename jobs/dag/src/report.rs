@@ -6,12 +6,13 @@ use bytes::Bytes;
 use dunlin_gossip::{NodeId, seam::Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, JobId};
+use crate::{Failure, JobId, StageId};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Report {
     pub id: JobId,
     pub title: String,
+    pub owner: Option<String>,
     pub state: State,
     pub leader: NodeId,
     /// The leader, and those that would take over.
@@ -42,6 +43,7 @@ impl State {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StageReport {
     pub name: String,
+    pub inputs: Vec<StageId>,
     pub done: usize,
     /// Until its input is complete, the most that it may have.
     pub width: usize,

@@ -30,11 +30,11 @@ mod user;
 mod vertex;
 
 pub use arrow;
-pub use cell::{Row, Value};
+pub use cell::{Row, Value, type_name};
 pub use error::{Error, ScriptError};
 pub use host::Facilities;
 pub use output::{CsvStyle, Encoder, Format};
-pub use script::{MAX_SCRIPT_BYTES, defines_anything, is_complete};
-pub use submit::{Inputs, Request, Rowset, Tables, submit};
+pub use script::{MAX_SCRIPT_BYTES, defines_anything, has_placeholders, is_complete};
+pub use submit::{Inputs, Prepared, Request, Rowset, Tables, prepare, submit};
 pub use user::{Emit, Outcome, Registry};
 pub use vertex::SqlProgram;

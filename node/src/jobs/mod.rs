@@ -9,7 +9,7 @@ mod report;
 mod script;
 mod vertex;
 
-use dunlin_dag::{Failure, JobId};
+use dunlin_dag::{Failure, JobId, Report};
 use dunlin_placement::Error as Cause;
 
 #[cfg(feature = "query")]
@@ -37,14 +37,17 @@ impl Peer {
 impl Jobs {
     /// The jobs that have not ended and those that ended last, up to `limit` in all, newest first.
     pub async fn list(&self, limit: usize) -> Result<Vec<JobReport>> {
-        let reports = dunlin_dag::list(&self.0.store, limit).await.doing("list the jobs")?;
+        let reports =
+            dunlin_dag::list(&self.0.store, limit, &self.0.grant).await.doing("list the jobs")?;
         Ok(reports.iter().map(JobReport::of).collect())
     }
 
     /// How a job is doing, or how it ended. That is kept for `job_retention`.
     pub async fn report(&self, id: &str) -> Result<JobReport> {
         let id = job_id(id)?;
+        let is_seen = |report: &Report| self.0.grant.oversees(report.owner.as_deref());
         let report = dunlin_dag::inspect(&self.0.store, id).await;
+        let report = report.and_then(|report| Some(report).filter(is_seen).ok_or(Cause::NotFound));
         report.map(|report| JobReport::of(&report)).map_err(|cause| error_of(id, cause.into()))
     }
 
@@ -55,6 +58,9 @@ impl Jobs {
 
     /// Returns once the job has ended. It is too late for one that has begun to publish its outputs.
     pub async fn cancel(&self, id: &str) -> Result<JobReport> {
+        if !self.0.grant.oversees(None) {
+            self.report(id).await?;
+        }
         let id = job_id(id)?;
         let report = dunlin_dag::cancel(&self.0.store, id).await;
         report.map(|report| JobReport::of(&report)).map_err(|cause| error_of(id, cause.into()))

@@ -32,6 +32,8 @@ pub struct JobReport {
     pub id: String,
     /// The first words of its script, or the name of its graph.
     pub title: String,
+    /// The access key that it was submitted with, if any.
+    pub owner: Option<String>,
     /// How it is doing.
     pub state: JobState,
     /// Why it failed.
@@ -63,6 +65,8 @@ pub struct JobReport {
 pub struct StageReport {
     /// What it does, such as `extract, aggregate`.
     pub name: String,
+    /// The positions of the stages that it reads.
+    pub inputs: Vec<usize>,
     /// How many of its vertices have succeeded.
     pub done: usize,
     /// How many it has. That may fall when its input turns out small.
@@ -104,6 +108,7 @@ impl JobReport {
         };
         let stage = |stage: &dag::StageReport| StageReport {
             name: stage.name.clone(),
+            inputs: stage.inputs.iter().map(|input| input.0).collect(),
             done: stage.done,
             width: stage.width,
             rows: stage.cost.rows,
@@ -122,6 +127,7 @@ impl JobReport {
         Self {
             id: report.id.to_string(),
             title: report.title.clone(),
+            owner: report.owner.clone(),
             state,
             error,
             leader: report.leader.to_string(),

@@ -1,6 +1,11 @@
 //! Running scripts.
 
-use arrow::{array::RecordBatch, datatypes::SchemaRef};
+use std::sync::Arc;
+
+use arrow::{
+    array::{ArrayRef, RecordBatch, StringArray},
+    datatypes::SchemaRef,
+};
 use dunlin_query as query;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 
@@ -24,8 +29,13 @@ impl Script {
 
     /// Gives `@name` a value, which is read as the type that its `DECLARE` has. It is never taken
     /// for script, whatever it holds.
-    pub fn param(mut self, name: impl Into<String>, value: impl ToString) -> Self {
-        self.0.params.push((name.into(), value.to_string()));
+    pub fn param(self, name: impl Into<String>, value: impl ToString) -> Self {
+        self.value(name, Arc::new(StringArray::from(vec![value.to_string()])))
+    }
+
+    /// `value` is an array of one.
+    pub(crate) fn value(mut self, name: impl Into<String>, value: ArrayRef) -> Self {
+        self.0.params.push((name.into(), value));
         self
     }
 
@@ -68,7 +78,17 @@ impl Peer {
         self.submit(script.into(), true).await
     }
 
-    async fn submit(&self, Script(request): Script, is_detached: bool) -> Result<Job> {
+    fn request(&self, Script(request): Script) -> query::Request {
+        query::Request { grant: (*self.grant).clone(), ..request }
+    }
+
+    #[cfg(feature = "gateways")]
+    pub(crate) async fn prepare(&self, script: Script) -> Result<query::Prepared> {
+        public(query::prepare(&self.store, self.request(script)).await)
+    }
+
+    async fn submit(&self, script: Script, is_detached: bool) -> Result<Job> {
+        let request = self.request(script);
         let (job, inputs) = public(
             query::submit(&self.store, request, self.running.inputs.clone(), is_detached).await,
         )?;

@@ -2,25 +2,27 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use dunlin_gossip::{Catalog, Revision, Rpc, Supervisor};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
+use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
-    Condition, Name, Payload, Snapshot, Version, Written,
+    Condition, Name, Payload, Snapshot, Written,
     batcher::{self, ReadHead, Submit},
     head::{Head, Sight},
+    label::Label,
     ledger::ReceiptId,
     listing,
     operation::{Change, Content, Operation, Outcome, Parcel, Refused, Upkeep},
     pages::Pages,
     route::{self, Latency},
-    stale, watch,
+    stale, upload, watch,
 };
 use crate::{
     Copies, FilePath, Result,
-    extent::{Extents, WriteId},
+    extent::{Extents, MAX_EXTENT_BYTES, WriteId},
     register::{Home, Registers},
     ring::View,
     upkeep::Board,
@@ -68,6 +70,10 @@ pub struct Files {
     /// Gives up once every home has been tried twice.
     pub(super) is_impatient: bool,
     pub(super) latency: Latency,
+    /// The most that an upload fills, or a read fetches ahead.
+    pub(super) buffer_bytes: usize,
+    /// In bytes, for the extents that this peer's uploads are storing.
+    pub(super) room_in_flight: Arc<Semaphore>,
 }
 
 impl Files {
@@ -83,6 +89,8 @@ impl Files {
             seen: Arc::default(),
             latency: Latency::default(),
             is_impatient: false,
+            buffer_bytes: MAX_EXTENT_BYTES as usize,
+            room_in_flight: Semaphore::new(upload::PEER_BYTES_IN_FLIGHT).into(),
         }
     }
 
@@ -109,6 +117,12 @@ impl Files {
     #[must_use]
     pub fn impatient(&self) -> Self {
         Self { timeout: self.timeout.min(IMPATIENT_TIMEOUT), is_impatient: true, ..self.clone() }
+    }
+
+    /// The same files, with smaller extents and less read ahead.
+    #[must_use]
+    pub fn buffering(&self, bytes: usize) -> Self {
+        Self { buffer_bytes: bytes.min(self.buffer_bytes), ..self.clone() }
     }
 
     /// The file as it is now, or `None` if there is none.
@@ -169,20 +183,24 @@ impl Files {
         }
     }
 
-    /// Adds to the file, unless anyone has written to it since `version`.
-    pub async fn append_at(
+    /// Adds to the file, if it meets `condition`.
+    pub async fn append_if(
         &self,
         path: &FilePath,
         payload: Payload,
-        version: Version,
+        condition: Condition,
     ) -> Result<Written> {
-        let append = Change::Append {
-            payload,
-            condition: Condition::IfVersion(version),
-            name: None,
-            parcel: None,
-        };
-        self.change(path, append).await
+        self.change(path, Change::Append { payload, condition, name: None, parcel: None }).await
+    }
+
+    /// Replaces the file's label. That raises its version, and leaves its time as it was.
+    pub async fn relabel(
+        &self,
+        path: &FilePath,
+        label: Bytes,
+        condition: Condition,
+    ) -> Result<Written> {
+        self.change(path, Change::Relabel(Label::new(label)?, condition)).await
     }
 
     pub async fn seal(&self, path: &FilePath) -> Result<Written> {
@@ -190,7 +208,11 @@ impl Files {
     }
 
     pub async fn remove(&self, path: &FilePath) -> Result<Written> {
-        self.change(path, Change::Remove).await
+        self.remove_if(path, Condition::Always).await
+    }
+
+    pub async fn remove_if(&self, path: &FilePath, condition: Condition) -> Result<Written> {
+        self.change(path, Change::Remove(condition)).await
     }
 
     /// Drops the bytes before an offset. Those after it keep theirs.

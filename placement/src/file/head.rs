@@ -5,7 +5,9 @@ use std::{fmt, ops::Range, time::Duration};
 use dunlin_gossip::{Revision, codec, seam::Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Snapshot, ledger::Ledger, manifest::Manifest, pages::Pages};
+use super::{
+    Fingerprint, Snapshot, label::Label, ledger::Ledger, manifest::Manifest, pages::Pages,
+};
 use crate::{
     Copies, Error, ExtentId, FilePath, Result,
     extent::WriteId,
@@ -43,6 +45,7 @@ pub struct Summary {
     pub copies: Copies,
     pub modified: Timestamp,
     pub expires: Option<Timestamp>,
+    pub fingerprint: Option<Fingerprint>,
 }
 
 /// What the catalog holds of a head: enough for listings, and to tell when it needs upkeep.
@@ -95,6 +98,8 @@ pub(super) struct File {
     /// The offset at which the manifest begins.
     pub start: u64,
     pub manifest: Manifest,
+    pub fingerprint: Option<Fingerprint>,
+    pub label: Label,
     /// See [`super::operation::Merge`].
     pub merged_to: u64,
     pub merged_at: Version,
@@ -171,12 +176,14 @@ impl Head {
             copies: file.copies,
             modified: file.modified,
             expires: file.expires,
+            fingerprint: file.fingerprint,
         })
     }
 
     pub fn into_snapshot(self, path: &FilePath) -> Option<Snapshot> {
         let (summary, revision) = (self.summary()?, self.revision);
-        Some(Snapshot { path: path.clone(), summary, revision, manifest: self.file?.manifest })
+        let File { manifest, label, .. } = self.file?;
+        Some(Snapshot { path: path.clone(), summary, revision, manifest, label })
     }
 
     pub fn merged_to(&self) -> u64 {
@@ -203,13 +210,14 @@ impl Head {
         Some(self.check_dates_at.map_or(next, |check| check.min(next)))
     }
 
-    /// Every extent that it needs, with the bytes that each is needed for. Receipts are for none.
+    /// Every extent that it needs, with the bytes that each is needed for. Receipts and labels are for none.
     pub async fn uses(&self, pages: &Pages) -> Result<Vec<(ExtentId, Range<u64>)>> {
         let mut uses = match &self.file {
             Some(file) => file.manifest.uses(file.start, pages).await?,
             None => Vec::new(),
         };
-        uses.extend(self.ledgers().flat_map(Ledger::pages).map(|page| (page, 0..0)));
+        let label = self.file.as_ref().and_then(|file| file.label.page());
+        uses.extend(self.ledgers().flat_map(Ledger::pages).chain(label).map(|page| (page, 0..0)));
         Ok(uses)
     }
 }

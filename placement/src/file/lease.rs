@@ -11,10 +11,15 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Attributes, Condition, Files, Intent, Listed, Snapshot, operation::Upkeep};
+use super::{
+    Attributes, Condition, Files, Intent, Listed, Payload, Snapshot, Written, operation::Upkeep,
+    rules::MAX_OPEN_WRITES,
+};
 use crate::{Error, FilePath, Result, path::PINS_FOLDER};
 
 const MAX_FIRST_WAIT: Duration = Duration::from_secs(30);
+/// The other open writes of a path are left for those that end by themselves.
+const MAX_BEGUN: usize = MAX_OPEN_WRITES * 2 / 3;
 const RETRY: Duration = Duration::from_secs(1);
 
 /// It is renewed until it is dropped.
@@ -56,6 +61,35 @@ impl Files {
     /// Keeps the extents that are stored for `intent` from being taken for garbage, for `span`.
     pub async fn hold(&self, path: &FilePath, intent: Intent, span: Duration) -> Result<()> {
         self.keep_up(path, Upkeep::Hold { write: intent.write, stamp: intent.seen, span }).await
+    }
+
+    /// Opens a write that any peer may store extents for, until it is concluded or given up or
+    /// `span` has passed.
+    pub async fn begin(&self, path: &FilePath, span: Duration) -> Result<Intent> {
+        let head = self.sight(path).await?.head;
+        if head.open.len() >= MAX_BEGUN {
+            return Err(Error::Invalid(format!(
+                "it has {MAX_BEGUN} unfinished uploads, which is the limit"
+            )));
+        }
+        let intent = self.new_intent(head.revision);
+        self.hold(path, intent, span).await.map(|()| intent)
+    }
+
+    /// Puts the file and closes the write, in one step. So of any number of calls, and of a race
+    /// with [`Files::give_up`], at most one has its way, and the others get [`Error::Closed`].
+    pub async fn conclude(
+        &self,
+        path: &FilePath,
+        begun: Intent,
+        payload: Payload,
+        condition: Condition,
+    ) -> Result<Written> {
+        self.put(path, Payload { concludes: Some(begun.write), ..payload }, condition).await
+    }
+
+    pub async fn give_up(&self, path: &FilePath, begun: Intent) -> Result<()> {
+        self.hold(path, begun, Duration::ZERO).await
     }
 
     /// Keeps snapshots readable for `span`, whatever is done to their files. It replaces what

@@ -11,15 +11,74 @@ use futures::{
 use serde::{Deserialize, Serialize};
 
 use super::{Files, Summary, head::Synopsis, route::Routed};
-use crate::{Epoch, Error, FilePath, Result, path::SYSTEM_FOLDER};
+use crate::{Epoch, Error, FilePath, Grant, Result, path::SYSTEM_FOLDER};
 
 const PAGE_ENTRIES: usize = 1024;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Listed {
     File(FilePath, Summary),
-    /// A prefix, ending in `/`, that has files under it.
+    /// A prefix, ending in the delimiter, that has files under it.
     Folder(String),
+}
+
+impl Listed {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::File(path, _) => path.as_str(),
+            Self::Folder(prefix) => prefix,
+        }
+    }
+}
+
+/// Which files to list, and how.
+#[derive(Debug, Clone, Default)]
+pub struct Listing {
+    pub prefix: String,
+    /// A path that has it after the prefix is shown as its folder.
+    pub delimiter: Option<String>,
+    /// Only the files and folders whose names sort after it.
+    pub after: Option<String>,
+    pub grant: Grant,
+    /// As any one node that answers has last heard (G6).
+    pub is_stale: bool,
+}
+
+impl Listing {
+    pub fn new(prefix: &str, recursive: bool) -> Self {
+        Self {
+            prefix: prefix.into(),
+            delimiter: (!recursive).then(|| "/".into()),
+            ..Self::default()
+        }
+    }
+
+    pub fn folder_of<'a>(&self, path: &'a str) -> Option<&'a str> {
+        let delimiter = self.delimiter.as_deref().filter(|it| !it.is_empty())?;
+        let within = path.strip_prefix(&self.prefix)?.find(delimiter)?;
+        Some(&path[..self.prefix.len() + within + delimiter.len()])
+    }
+
+    /// What is left of `paths` after `name`. A huge folder is skipped, and so costs one page.
+    fn skip(&self, paths: KeyRange, name: &str) -> KeyRange {
+        let past = self.folder_of(name).and_then(|it| KeyRange::with_prefix(it.as_bytes()).end);
+        let next = past.unwrap_or_else(|| KeyRange::successor(name.as_bytes()));
+        KeyRange { start: next.max(paths.start), ..paths }
+    }
+
+    fn roll_up(&self, files: Vec<(FilePath, Summary)>) -> Vec<Listed> {
+        let is_shown = |(path, _): &(FilePath, _)| {
+            self.grant.covers(path.as_str())
+                && (!path.is_system() || self.prefix.starts_with(SYSTEM_FOLDER))
+        };
+        let listed = |(path, summary): (FilePath, _)| match self.folder_of(path.as_str()) {
+            Some(folder) => Listed::Folder(folder.into()),
+            None => Listed::File(path, summary),
+        };
+        let mut listed: Vec<_> = files.into_iter().filter(is_shown).map(listed).collect();
+        listed.dedup();
+        listed
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,58 +136,31 @@ impl Files {
     /// The files whose paths start with `prefix`, in order. Unless `recursive`, those with a
     /// further `/` are shown as their folder. The system's own files are shown only if asked for.
     pub fn list(&self, prefix: &str, recursive: bool) -> BoxStream<'static, Result<Listed>> {
-        self.listing(prefix, recursive, true)
+        self.listing(Listing::new(prefix, recursive))
     }
 
-    /// Like [`Files::list`], but as any one node that answers has last heard (G6).
-    pub fn list_stale(&self, prefix: &str, recursive: bool) -> BoxStream<'static, Result<Listed>> {
-        self.listing(prefix, recursive, false)
-    }
-
-    fn listing(
-        &self,
-        prefix: &str,
-        recursive: bool,
-        is_strict: bool,
-    ) -> BoxStream<'static, Result<Listed>> {
-        let start =
-            (self.clone(), prefix.to_owned(), Some(KeyRange::with_prefix(prefix.as_bytes())));
-        let pages = stream::try_unfold(start, move |(files, prefix, paths)| async move {
+    pub fn listing(&self, listing: Listing) -> BoxStream<'static, Result<Listed>> {
+        let paths = match listing.grant.may_list(&listing.prefix) {
+            Ok(paths) => listing.after.iter().fold(paths, |paths, name| listing.skip(paths, name)),
+            Err(denied) => return stream::iter([Err(denied)]).boxed(),
+        };
+        let start = (self.clone(), listing, Some(paths));
+        let pages = stream::try_unfold(start, |(files, listing, paths)| async move {
             let Some(paths) = paths.filter(|paths| !paths.is_empty()) else {
                 return Ok::<_, Error>(None);
             };
-            let list = |epoch| List { epoch, paths: paths.clone(), is_strict };
-            let mut page: Page = match is_strict {
-                true => files.ask(&prefix, list).await?,
-                false => files.ask_anyone(&prefix, list).await?,
+            let list = |epoch| List { epoch, paths: paths.clone(), is_strict: !listing.is_stale };
+            let page: Page = match listing.is_stale {
+                false => files.ask(&listing.prefix, list).await?,
+                true => files.ask_anyone(&listing.prefix, list).await?,
             };
-            page.files.retain(|(path, _)| !path.is_system() || prefix.starts_with(SYSTEM_FOLDER));
-            let (listed, rest) = roll_up(page, (!recursive).then_some(prefix.len()));
-            Ok(Some((stream::iter(listed).map(Ok), (files, prefix, rest))))
+            let listed = listing.roll_up(page.files);
+            let skip_last = |rest| {
+                listed.last().into_iter().fold(rest, |rest, last| listing.skip(rest, last.name()))
+            };
+            let rest = page.rest.map(skip_last);
+            Ok(Some((stream::iter(listed).map(Ok), (files, listing, rest))))
         });
         pages.try_flatten().boxed()
     }
-}
-
-/// Shows each path that has a `/` after `prefix_bytes` as its folder, and skips the rest of the
-/// last folder, so that a huge one costs one page.
-fn roll_up(
-    Page { files, mut rest }: Page,
-    prefix_bytes: Option<usize>,
-) -> (Vec<Listed>, Option<KeyRange>) {
-    let folder_of = |path: &FilePath| {
-        let (path, start) = (path.as_str(), prefix_bytes?);
-        Some(path[..=start + path.get(start..)?.find('/')?].to_owned())
-    };
-    let mut listed: Vec<_> = files
-        .into_iter()
-        .map(|(path, summary)| folder_of(&path).map_or(Listed::File(path, summary), Listed::Folder))
-        .collect();
-    listed.dedup();
-    if let (Some(Listed::Folder(last)), Some(rest)) = (listed.last(), &mut rest)
-        && let Some(past) = KeyRange::with_prefix(last.as_bytes()).end
-    {
-        rest.start = past.max(rest.start.clone());
-    }
-    (listed, rest)
 }

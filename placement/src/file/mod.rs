@@ -10,6 +10,7 @@ mod batcher;
 mod client;
 pub(crate) mod deferral;
 pub(crate) mod head;
+mod label;
 mod lease;
 pub(crate) mod ledger;
 mod listing;
@@ -27,8 +28,9 @@ pub use self::{
     client::{Files, Intent},
     deferral::{Appended, MAX_DEFERRED_BYTES},
     head::{Generation, Summary, Version},
+    label::Fingerprint,
     lease::Pin,
-    listing::Listed,
+    listing::{Listed, Listing},
     manifest::Piece,
     operation::{Attributes, Condition, Name, Payload, Written},
     snapshot::{Part, Placed, Snapshot},

@@ -6,7 +6,9 @@ use bytes::Bytes;
 use dunlin_gossip::{Revision, seam::Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Generation, Version, ledger::ReceiptId, manifest::Manifest};
+use super::{
+    Fingerprint, Generation, Version, label::Label, ledger::ReceiptId, manifest::Manifest,
+};
 use crate::{Copies, Error, Result, extent::WriteId};
 
 /// One call by one client. Every send of it carries the same `id` and `seen`.
@@ -24,7 +26,8 @@ pub enum Change {
     Put { payload: Payload, condition: Condition },
     Append { payload: Payload, condition: Condition, name: Option<Name>, parcel: Option<Parcel> },
     Seal,
-    Remove,
+    Remove(Condition),
+    Relabel(Label, Condition),
     Trim { before: u64 },
     Upkeep(Upkeep),
 }
@@ -94,7 +97,7 @@ impl Change {
         match self {
             Self::Put { payload, .. } | Self::Append { payload, .. } => Some(payload),
             Self::Upkeep(Upkeep::Merge(merge)) => merge.merged.as_ref().map(|(_, payload)| payload),
-            Self::Seal | Self::Remove | Self::Trim { .. } | Self::Upkeep(_) => None,
+            _ => None,
         }
     }
 }
@@ -112,6 +115,7 @@ pub enum Condition {
     Always,
     IfAbsent,
     IfVersion(Version),
+    IfGeneration(Generation),
 }
 
 /// Bytes that are ready to join a file. An [`super::Upload`] makes one.
@@ -119,6 +123,11 @@ pub enum Condition {
 pub struct Payload {
     pub(super) content: Content,
     pub(super) attributes: Attributes,
+    /// These two, like the attributes, count only if it creates a file.
+    pub(super) label: Label,
+    pub(super) fingerprint: Option<Fingerprint>,
+    /// A write that must be open for it to land, and that only its landing closes.
+    pub(super) concludes: Option<WriteId>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -140,6 +149,14 @@ pub struct Stored {
 }
 
 impl Payload {
+    pub(super) fn new(content: Content, attributes: Attributes) -> Self {
+        Self { content, attributes, label: Label::default(), fingerprint: None, concludes: None }
+    }
+
+    pub fn labelled(self, label: Bytes, fingerprint: Option<Fingerprint>) -> Result<Self> {
+        Ok(Self { label: Label::new(label)?, fingerprint, ..self })
+    }
+
     pub(super) fn carried(&self) -> &[u8] {
         match &self.content {
             Content::Carried(bytes, _) => bytes,
@@ -180,6 +197,8 @@ pub enum Refused {
     /// Its extents are kept at fewer copies than the file's.
     FewerCopies,
     TooManyOpen,
+    /// The write that it would conclude is not open.
+    Closed,
     /// A deferred append has waited for longer than its receipt would have been kept.
     Overdue,
     PastTheEnd {
@@ -194,6 +213,7 @@ impl From<Refused> for Error {
             Refused::Exists => Self::Exists,
             Refused::WrongVersion { wanted, found } => Self::WrongVersion { wanted, found },
             Refused::Sealed => Self::Sealed,
+            Refused::Closed => Self::Closed,
             Refused::TooManyNames => Self::TooManyIds(super::rules::MAX_NAMES),
             Refused::Fenced => Self::Unavailable(
                 "the write was silent for longer than `gc_after`, and its bytes were collected"

@@ -11,12 +11,17 @@ use super::{
     operation::{Change, Merge, Name, Operation, Outcome, Parcel, Refused, Stored, Upkeep},
     pages::Pages,
 };
-use crate::{Result, Settings, extent::Owner, rare, register::Clocks};
+use crate::{
+    Result, Settings,
+    extent::{Owner, WriteId},
+    rare,
+    register::Clocks,
+};
 
 /// The most append ids that one file remembers.
 pub const MAX_NAMES: u32 = 250_000;
 /// Further long writes to the path are safe for `gc_after`, and ask again meanwhile.
-const MAX_OPEN_WRITES: usize = 16;
+pub const MAX_OPEN_WRITES: usize = 48;
 
 /// What one round of changes to a head happens in.
 pub struct Setting<'a> {
@@ -27,14 +32,27 @@ pub struct Setting<'a> {
     pub settings: &'a Settings,
 }
 
+fn concluded_by(change: &Change) -> Option<WriteId> {
+    change.payload()?.concludes
+}
+
 impl Head {
     /// Why `change` cannot be made to this head, if it cannot.
     pub fn check(&self, change: &Change) -> Result<(), Refused> {
         match (change, &self.file) {
+            _ if concluded_by(change).is_some_and(|write| !self.is_open(write)) => {
+                Err(Refused::Closed)
+            }
             (Change::Put { condition, .. }, _) => self.meets(*condition),
             (Change::Append { .. }, Some(file)) if file.sealed => Err(Refused::Sealed),
             (Change::Append { condition, .. }, _) => self.meets(*condition),
-            (Change::Seal | Change::Remove | Change::Trim { .. }, None) => Err(Refused::NotFound),
+            (
+                Change::Seal | Change::Remove(_) | Change::Relabel(..) | Change::Trim { .. },
+                None,
+            ) => Err(Refused::NotFound),
+            (Change::Remove(condition) | Change::Relabel(_, condition), _) => {
+                self.meets(*condition)
+            }
             (Change::Trim { before }, Some(file)) if *before > file.size() => {
                 Err(Refused::PastTheEnd { size: file.size() })
             }
@@ -47,6 +65,11 @@ impl Head {
             (Condition::IfAbsent, Some(_)) => Err(Refused::Exists),
             (Condition::IfVersion(wanted), found) if found != Some(wanted) => {
                 Err(Refused::WrongVersion { wanted, found })
+            }
+            (Condition::IfGeneration(wanted), found)
+                if found.is_none() || self.generation != wanted =>
+            {
+                Err(Refused::NotFound)
             }
             _ => Ok(()),
         }
@@ -77,7 +100,9 @@ impl Head {
             }
             _ => self.make_once(change, content, setting).await?,
         };
-        self.open.retain(|(open, _)| *open != write);
+        let closed =
+            concluded_by(change).map_or(Some(write), |write| outcome.ok().and(Some(write)));
+        self.open.retain(|(open, _)| Some(*open) != closed);
         self.calls.record(self.receipt(*id, outcome, setting.settings.retry_window(), setting));
         Ok(outcome)
     }
@@ -177,19 +202,26 @@ impl Head {
         let kept = self.file.as_ref().filter(|_| !matches!(change, Change::Put { .. }));
         let Attributes { copies, ttl } = change.payload().map(|p| p.attributes).unwrap_or_default();
         let expires = ttl.map(|ttl| now.plus(ttl));
-        let new = File { copies, ttl, expires, merged_at: self.version, ..File::default() };
+        let label = change.payload().map(|payload| payload.label.clone()).unwrap_or_default();
+        let new = File { copies, ttl, expires, label, merged_at: self.version, ..File::default() };
         if let Err(refused) =
             self.check(change).and(self.check_link(&content, kept.unwrap_or(&new)))
         {
             return Ok(Err(refused));
         }
-        if kept.is_none() {
+        let is_new = kept.is_none();
+        if is_new {
             self.generation.0 += 1;
             self.file = None;
         }
         let file = self.file.get_or_insert(new);
         let (offset, length) = (file.size(), content.manifest.length());
+        let bytes_before = file.start..offset;
         let is_a_write = match *change {
+            Change::Relabel(ref label, _) => {
+                file.label = label.clone();
+                true
+            }
             Change::Seal => !std::mem::replace(&mut file.sealed, true),
             Change::Trim { before } if before <= file.start => false,
             Change::Trim { before } => {
@@ -202,11 +234,14 @@ impl Head {
                 true
             }
         };
-        if is_a_write {
-            self.version.0 += 1;
+        if is_new || bytes_before != (file.start..file.size()) {
+            file.fingerprint = change.payload().filter(|_| is_new).and_then(|it| it.fingerprint);
+        }
+        self.version.0 += u64::from(is_a_write);
+        if is_a_write && !matches!(change, Change::Relabel(..)) {
             file.modified = now;
         }
-        self.file.take_if(|_| matches!(change, Change::Remove));
+        self.file.take_if(|_| matches!(change, Change::Remove(_)));
         let (generation, version, copies) = (self.generation, self.version, content.copies);
         Ok(Ok(Written { generation, version, offset, length, copies }))
     }
@@ -287,9 +322,10 @@ impl Head {
             Ok(())
         };
         let file = async {
-            let Some(File { manifest, names, .. }) = &mut self.file else { return Ok(()) };
+            let Some(File { manifest, names, label, .. }) = &mut self.file else { return Ok(()) };
             let names = names.shrink(clocks.earliest, pages, owner);
-            futures::try_join!(manifest.shrink(pages, owner), names).map(drop)
+            futures::try_join!(manifest.shrink(pages, owner), label.shrink(pages, owner), names)
+                .map(drop)
         };
         futures::try_join!(calls, file, self.parcels.shrink(clocks.earliest, pages, owner))?;
         self.correct_dates(setting);

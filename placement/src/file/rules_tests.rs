@@ -10,7 +10,7 @@ use crate::file::{
     operation::Content,
     pages::in_memory,
 };
-use crate::{Copies, Generation, Version, extent::WriteId};
+use crate::{Copies, Fingerprint, Generation, Version, file::label::Label};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -78,10 +78,7 @@ impl Bench {
 }
 
 fn payload() -> Payload {
-    Payload {
-        content: Content::Carried(Bytes::new(), Copies::default()),
-        attributes: Attributes::default(),
-    }
+    Payload::new(Content::Carried(Bytes::new(), Copies::default()), Attributes::default())
 }
 
 fn put(condition: Condition) -> Change {
@@ -124,7 +121,7 @@ fn a_refused_operation_stays_refused_when_its_condition_comes_true() {
     bench.make(put(Condition::Always)).unwrap();
     let loser = bench.call(put(Condition::IfAbsent));
     assert_eq!(bench.send(&loser), Err(Refused::Exists));
-    bench.make(Change::Remove).unwrap();
+    bench.make(Change::Remove(Condition::Always)).unwrap();
     assert_eq!(bench.send(&loser), Err(Refused::Exists));
     assert_eq!(bench.head.summary(), None);
 }
@@ -133,7 +130,7 @@ fn a_refused_operation_stays_refused_when_its_condition_comes_true() {
 fn a_version_is_never_met_again_after_a_removal() {
     let mut bench = Bench::new();
     let old = bench.make(put(Condition::Always)).unwrap();
-    bench.make(Change::Remove).unwrap();
+    bench.make(Change::Remove(Condition::Always)).unwrap();
     let new = bench.make(put(Condition::IfAbsent)).unwrap();
     assert!(new.generation > old.generation);
     let refused = Refused::WrongVersion { wanted: old.version, found: Some(new.version) };
@@ -155,7 +152,7 @@ fn a_named_append_lands_once_until_its_retention_or_its_file_ends() {
     assert_eq!(bench.make(append(Some("a"))), second);
     assert_eq!(bench.make(append(Some("b"))), Err(Refused::Sealed));
 
-    bench.make(Change::Remove).unwrap();
+    bench.make(Change::Remove(Condition::Always)).unwrap();
     assert_eq!(bench.make(append(Some("a"))).unwrap().generation, Generation(2));
 }
 
@@ -223,4 +220,38 @@ fn a_series_lands_each_number_once_and_counts_as_one_id() {
             .unwrap();
     }
     assert_eq!((bench.head.version, bench.head.file.unwrap().names.count()), (Version(99), 1));
+}
+
+#[test]
+fn an_open_write_is_concluded_once_and_outlasts_a_failed_condition() {
+    let (mut bench, write) = (Bench::new(), WriteId(7));
+    let conclude = |condition| Change::Put {
+        payload: Payload { concludes: Some(write), ..payload() },
+        condition,
+    };
+    assert_eq!(bench.make(conclude(Condition::Always)), Err(Refused::Closed));
+    bench.make(Change::Upkeep(Upkeep::Hold { write, stamp: Revision(0), span: HOUR })).unwrap();
+    bench.make(put(Condition::Always)).unwrap();
+    assert_eq!(bench.make(conclude(Condition::IfAbsent)), Err(Refused::Exists));
+    bench.make(conclude(Condition::Always)).unwrap();
+    assert_eq!(bench.make(conclude(Condition::Always)), Err(Refused::Closed));
+}
+
+#[test]
+fn a_large_label_is_paged_and_outlasts_the_fingerprint() {
+    let (mut bench, label) = (Bench::new(), Bytes::from(vec![7; 5000]));
+    let fingerprint = Some(Fingerprint { digest: [1; 16], parts: 0 });
+    let payload = payload().labelled("small".into(), fingerprint).unwrap();
+    bench.make(Change::Put { payload, condition: Condition::Always }).unwrap();
+    let created = bench.head.summary().unwrap();
+    bench.pass(HOUR);
+    bench.make(Change::Relabel(Label::new(label.clone()).unwrap(), Condition::Always)).unwrap();
+    let relabelled = bench.head.summary().unwrap();
+    assert_eq!((relabelled.fingerprint, relabelled.modified), (fingerprint, created.modified));
+    assert!(bench.head.to_value(0).body.len() < 1000);
+
+    bench.make(append(None)).unwrap();
+    let (file, uses) = (bench.head.file.as_ref().unwrap(), block_on(bench.head.uses(&bench.pages)));
+    assert_eq!((file.fingerprint, block_on(file.label.bytes(&bench.pages))), (None, Ok(label)));
+    assert!(uses.unwrap().iter().any(|(extent, _)| Some(*extent) == file.label.page()));
 }

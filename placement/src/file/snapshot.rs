@@ -16,12 +16,11 @@ use futures::{
 };
 use tokio::time::Instant;
 
-use super::{Files, Piece, Summary, manifest::Manifest};
+use super::{Files, Piece, Summary, label::Label, manifest::Manifest};
 use crate::{Error, FilePath, Result, Source, extent::Depth, rare};
 
 /// A whole number of blocks, so that none is fetched twice.
 const CHUNK_BYTES: u32 = 2 << 20;
-const CHUNKS_AHEAD: usize = 8;
 
 /// One version of a file. Later writes do not change what it reads. If they remove its bytes, it
 /// reads on until those are collected, and then fails.
@@ -31,6 +30,7 @@ pub struct Snapshot {
     pub summary: Summary,
     pub(super) revision: Revision,
     pub(super) manifest: Manifest,
+    pub(super) label: Label,
 }
 
 /// A piece, its offset in the file, and the nodes that answer and hold it.
@@ -193,7 +193,12 @@ impl Files {
             });
             task.map(|ended| Ok(ended.ok().flatten().ok_or(ActorGone)?))
         });
-        fetches.try_buffered(CHUNKS_AHEAD).boxed()
+        fetches.try_buffered((self.buffer_bytes / CHUNK_BYTES as usize).max(1)).boxed()
+    }
+
+    /// What its writer has said of it.
+    pub async fn label(&self, snapshot: &Snapshot) -> Result<Bytes> {
+        snapshot.label.bytes(&self.pages).await
     }
 
     /// Where every piece of the file is now.

@@ -19,6 +19,8 @@ use crate::{
 
 /// Bytes that are being stored while the next extent fills.
 const BYTES_IN_FLIGHT: usize = 2 * MAX_EXTENT_BYTES as usize;
+/// Of all of a peer's uploads. When disks fall behind, this is where writers wait.
+pub const PEER_BYTES_IN_FLIGHT: usize = 2 * BYTES_IN_FLIGHT;
 const MAX_EXTENTS_IN_FLIGHT: usize = 8;
 
 /// The task that stores one extent. It ends with the piece and its copies.
@@ -88,7 +90,7 @@ impl Files {
             write: None,
             lease: None,
             cut,
-            extent_bytes: self.view.ring().settings.extent_bytes as usize,
+            extent_bytes: self.buffer_bytes.min(self.view.ring().settings.extent_bytes as usize),
             filling: Vec::new(),
             storing: VecDeque::new(),
             manifest: Manifest::default(),
@@ -114,6 +116,13 @@ impl Upload {
     #[must_use]
     pub fn for_intent(self, intent: Intent) -> Self {
         Self { write: Some((self.owner(intent), self.attributes.copies)), ..self }
+    }
+
+    /// Spares its buffer from growing by steps.
+    #[must_use]
+    pub fn expecting(mut self, length: u64) -> Self {
+        self.filling.reserve_exact(length.min(self.extent_bytes as u64) as usize);
+        self
     }
 
     pub fn extent_bytes(&self) -> usize {
@@ -189,7 +198,7 @@ impl Upload {
             && rest.len() <= SMALL_EXTENT_BYTES
         {
             let content = Content::Carried(rest.into(), self.attributes.copies);
-            return Ok(Payload { content, attributes: self.attributes });
+            return Ok(Payload::new(content, self.attributes));
         }
         self.store(rest).await?;
         self.await_all_but(0).await?;
@@ -197,7 +206,7 @@ impl Upload {
         let copies = self.fewest_copies.unwrap_or(0);
         let content =
             Content::Stored(Stored { manifest: self.manifest, write, stamp, kept_at, copies });
-        Ok(Payload { content, attributes: self.attributes })
+        Ok(Payload::new(content, self.attributes))
     }
 
     fn check_whole(&self) -> Result<()> {
@@ -215,7 +224,9 @@ impl Upload {
         self.await_all_but(in_flight - 1).await?;
         let (owner, kept_at) = self.begun().await?;
         let (files, length) = (self.files.clone(), data.len() as u32);
+        let room = files.room_in_flight.clone().acquire_many_owned(length).await;
         self.storing.push_back(self.files.rpc.env.spawn(async move {
+            let _room = room;
             let (extent, copies) =
                 files.extents.store(owner, Bytes::from(data), kept_at, files.deadline()).await?;
             Ok((Piece { extent, start: 0, length, last_byte }, copies))

@@ -136,6 +136,12 @@ impl Ring {
         self.members.iter().chain(self.joiners())
     }
 
+    /// For each arc of registers, its homes in order of rank.
+    pub fn homes_by_arc(&self) -> Vec<Vec<NodeId>> {
+        let homes = |arc| ranking::for_register(&self.members, arc).into_iter().take(HOMES);
+        RegisterArc::all().map(|arc| homes(arc).map(Member::id).collect()).collect()
+    }
+
     /// Whether no node is joining or leaving.
     pub fn is_settled(&self) -> bool {
         self.next.is_none() && self.members.iter().all(Member::takes_extents)

@@ -6,7 +6,7 @@ mod seeker;
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use dunlin_gossip::seam::Timestamp;
-use dunlin_placement::{Error, Listed, Result, Store};
+use dunlin_placement::{Error, Grant, Listed, Result, Store};
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 
 pub use self::job::Job;
@@ -18,6 +18,8 @@ use crate::{
 
 const LIST_TIMEOUT: Duration = Duration::from_secs(1);
 const INSPECTED_AT_ONCE: usize = 16;
+/// Among so many jobs a key that sees only its own looks for them.
+const MAX_SEARCHED: usize = 1000;
 
 /// `NotFound` if there is no such job, or its record has expired.
 pub async fn inspect(store: &Store, job: JobId) -> Result<Report> {
@@ -35,8 +37,9 @@ pub async fn cancel(store: &Store, job: JobId) -> Result<Report> {
     }
 }
 
-/// The jobs that have not ended and those that ended last, up to `limit` in all, newest first.
-pub async fn list(store: &Store, limit: usize) -> Result<Vec<Report>> {
+/// The jobs that have not ended and those that ended last, up to `wanted` in all, newest first.
+pub async fn list(store: &Store, wanted: usize, grant: &Grant) -> Result<Vec<Report>> {
+    let limit = if grant.oversees(None) { wanted } else { wanted.max(MAX_SEARCHED) };
     let (ring, unended) = (store.ring(), Timestamp(u64::MAX));
     let led = join_all(
         ring.members.iter().map(|node| store.rpc().call(&node.contact, &Led, LIST_TIMEOUT)),
@@ -58,9 +61,11 @@ pub async fn list(store: &Store, limit: usize) -> Result<Vec<Report>> {
         }
     }
     let inspecting = stream::iter(newest(jobs)).map(|(job, _)| inspect(store, job));
-    let found = inspecting.buffer_unordered(INSPECTED_AT_ONCE);
+    let found = inspecting.buffered(INSPECTED_AT_ONCE);
     let mut reports: Vec<_> = found
         .filter(|report| std::future::ready(!matches!(report, Err(Error::NotFound))))
+        .try_filter(|report| std::future::ready(grant.oversees(report.owner.as_deref())))
+        .take(wanted)
         .try_collect()
         .await?;
     reports.sort_by_key(|report| Reverse((report.submitted, report.id)));

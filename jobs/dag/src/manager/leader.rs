@@ -407,6 +407,7 @@ impl Leader {
         Report {
             id: self.post.job,
             title: graph.title.clone(),
+            owner: graph.owner.clone(),
             state,
             leader: me,
             managers: [me].into_iter().chain(others).take(GROUP).collect(),

@@ -268,6 +268,7 @@ impl Schedule {
                 vertices.iter().filter(|_| with_vertices).map(|vertex| vertex.report(basis));
             StageReport {
                 name: stage.name.clone(),
+                inputs: stage.inputs.iter().map(|input| input.stage).collect(),
                 done,
                 width: vertices.len(),
                 cost,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::datatypes::{DataType, Field};
 use dunlin_gossip::NodeId;
+use dunlin_placement::Error as Cause;
 
 use super::Scope;
 use crate::{
@@ -199,7 +200,9 @@ impl Scope<'_> {
         let timeout =
             options.take("timeout", options::duration).unwrap_or(Program::DEFAULT_TIMEOUT);
         self.finish(options)?;
-        if !self.require(|it| it.allows_programs).await {
+        if self.binder.origin.grant.key.is_some() {
+            return Err(Cause::Denied("an access key cannot run programs".into()).into());
+        } else if !self.require(|it| it.allows_programs).await {
             let advice = "start nodes with --set allow_programs=true, or give `run` or `sql` --allow-programs where they start their own";
             return Err(self.mistake(name.at, format!("no node allows programs: {advice}")));
         }

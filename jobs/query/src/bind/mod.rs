@@ -16,11 +16,13 @@ use std::{
     sync::Arc,
 };
 
+use arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
 use dunlin_gossip::NodeId;
 use futures::{FutureExt, future::BoxFuture};
 
-pub use self::output::Target;
 use self::variables::Variables;
+pub use self::{output::Target, variables::Unbound};
 use crate::{
     Error, Request,
     error::no_such,
@@ -54,6 +56,8 @@ pub struct Bound {
     pub deliveries: Vec<Delivery>,
     /// The nodes that can run its Rust code and its programs, unless all can.
     pub able: Option<BTreeSet<NodeId>>,
+    /// Of the placeholders that were kept, where they can be told.
+    pub types: BTreeMap<String, DataType>,
 }
 
 /// What a script shares with those that it imports.
@@ -67,6 +71,7 @@ struct Binder {
     imports: usize,
     abilities: Option<BTreeMap<NodeId, Abilities>>,
     able: Option<BTreeSet<NodeId>>,
+    types: BTreeMap<String, DataType>,
 }
 
 /// One script's own names.
@@ -88,14 +93,25 @@ struct Scope<'a> {
 
 pub async fn bind(
     origin: Arc<Origin>,
-    Request { text, params, earlier }: Request,
+    Request { text, params, earlier, .. }: Request,
+    unbound: Unbound,
 ) -> Result<Bound, Error> {
-    let (deliveries, depths, abilities, able) = Default::default();
-    let mut binder =
-        Binder { origin, deliveries, depths, tables: Vec::new(), imports: 0, abilities, able };
+    let (deliveries, depths, abilities, able, types) = Default::default();
+    let mut binder = Binder {
+        origin,
+        deliveries,
+        depths,
+        tables: Vec::new(),
+        imports: 0,
+        abilities,
+        able,
+        types,
+    };
     let (text, is_continued) = (Text::new(&text, None), earlier.is_some());
     let outline = text.outline().map_err(|mistake| text.blame(mistake))?;
-    let mut scope = Scope::new(&mut binder, Variables::given(params), 0)?;
+    let scalar = |(name, array)| Ok((name, ScalarValue::try_from_array(&array, 0)?));
+    let params = params.into_iter().map(scalar).collect::<Result<Vec<_>, Error>>()?;
+    let mut scope = Scope::new(&mut binder, Variables::given(params).with(unbound), 0)?;
     let needs_last =
         outline.statements.first().is_some_and(|it| script::is_word(&it[0].token, "OUTPUT"));
     let earlier = earlier.unwrap_or_default();
@@ -118,7 +134,11 @@ pub async fn bind(
         .pop()
         .or(shown.map(|rowset| Delivery { rowset, purpose: Purpose::Rows(Vec::new()) }));
     deliveries.retain(|it| !matches!(&it.purpose, Purpose::Rows(targets) if targets.is_empty()));
-    Ok(Bound { deliveries: deliveries.into_iter().chain(last).collect(), able: binder.able })
+    Ok(Bound {
+        deliveries: deliveries.into_iter().chain(last).collect(),
+        able: binder.able,
+        types: binder.types,
+    })
 }
 
 impl<'a> Scope<'a> {
@@ -184,7 +204,7 @@ impl<'a> Scope<'a> {
     async fn read(
         &mut self,
         text: Text,
-        Outline { lua, statements }: Outline,
+        Outline { lua, statements, .. }: Outline,
     ) -> Result<(), Error> {
         self.text = text;
         self.add_lua(lua)?;
@@ -207,15 +227,18 @@ impl<'a> Scope<'a> {
     /// Takes the definitions of a script that has been run, as far as they still hold.
     async fn recall(&mut self, text: &str, with_queries: bool) {
         let text = Text::new(text, None);
-        let Ok(Outline { mut lua, statements }) = text.outline() else { return };
+        let Ok(Outline { mut lua, statements, placeholders }) = text.outline() else { return };
         let is_wanted = |it: &Vec<_>| script::is_definition(it) || with_queries;
         for statements in [Vec::new()]
             .into_iter()
             .chain(statements.into_iter().filter(is_wanted).map(|it| vec![it]))
         {
-            self.read(text.clone(), Outline { lua: std::mem::take(&mut lua), statements })
-                .await
-                .ok();
+            self.read(
+                text.clone(),
+                Outline { lua: std::mem::take(&mut lua), statements, placeholders },
+            )
+            .await
+            .ok();
         }
         (self.binder.deliveries, self.exported) = Default::default();
     }

@@ -87,6 +87,11 @@ impl Scope<'_> {
             outputter,
             partition_by,
         };
+        self.binder
+            .origin
+            .grant
+            .may_write(target.path.as_str())
+            .map_err(|denied| denied.within(&target.path))?;
         if let Some(other) = self
             .binder
             .deliveries

@@ -124,6 +124,10 @@ impl Scope<'_> {
         then: Option<Application>,
     ) -> Result<Arc<Rowset>, Error> {
         let place = ScriptError::new(&self.text, Some(at), "");
+        let types = query.get_parameter_types().unwrap_or_default();
+        self.binder
+            .types
+            .extend(types.into_iter().filter_map(|(name, known)| Some((name, known?))));
         let query =
             self.session.analyze(query).map_err(|error| self.planning_mistake(at, error))?;
         let (id, depth) = self.binder.next_id(&Rowset::inputs(&query)?);

@@ -1,5 +1,5 @@
-//! `DECLARE` and `--param`. A value takes the place of `@name` as a literal, after the script has
-//! been tokenized, so no text in it can ever be taken for script.
+//! `DECLARE` and `--param`. A value takes the place of `@name` or `$1` as a literal, after the script
+//! has been tokenized, so no text in it can ever be taken for script.
 
 use std::collections::BTreeMap;
 
@@ -15,8 +15,18 @@ use crate::{
     script::{Mistake, is_word},
 };
 
+/// What becomes of a `$1` that has no value.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Unbound {
+    #[default]
+    Refused,
+    /// The script is only being described.
+    Kept,
+}
+
 #[derive(Default)]
 pub struct Variables {
+    unbound: Unbound,
     /// All by their names in lower case.
     declared: BTreeMap<String, Vec<Token>>,
     /// From outside the script, each with whether the script has used it.
@@ -79,7 +89,11 @@ impl Variables {
         let entry = |(name, value): (String, _)| {
             (name.trim_start_matches('@').to_lowercase(), (Into::into(value), false))
         };
-        Self { declared: BTreeMap::new(), given: values.into_iter().map(entry).collect() }
+        Self { given: values.into_iter().map(entry).collect(), ..Self::default() }
+    }
+
+    pub fn with(self, unbound: Unbound) -> Self {
+        Self { unbound, ..self }
     }
 
     /// A given value wins over the first `default`, and takes its type.
@@ -113,7 +127,12 @@ impl Variables {
     /// A value that nothing has used is a misspelling, and the script would run on its default.
     pub fn check_given(&self) -> Result<(), String> {
         let unused = self.given.iter().find(|(_, (_, is_used))| !is_used);
-        unused.map_or(Ok(()), |(name, _)| Err(no_such("variable", name, self.declared.keys())))
+        unused.map_or(Ok(()), |(name, _)| match name.parse::<usize>() {
+            Ok(number) => {
+                Err(format!("a value was given for parameter {number}, which is not used"))
+            }
+            Err(_) => Err(no_such("variable", name, self.declared.keys())),
+        })
     }
 
     /// The tokens of one statement, with each variable's value in its place.
@@ -123,6 +142,9 @@ impl Variables {
             let name = match &token {
                 _ if matches!(&bound[..], [first] if is_word(&first.token, "DECLARE")) => None,
                 Token::Word(word) if word.quote_style.is_none() => word.value.strip_prefix('@'),
+                Token::Placeholder(name) if self.unbound == Unbound::Refused => {
+                    name.strip_prefix('$')
+                }
                 _ => None,
             };
             let value =
@@ -131,6 +153,9 @@ impl Variables {
                     Some((_, Some(value))) => Ok(value),
                     Some((name, None)) => match self.take_given(name) {
                         Some(value) => literal(&value),
+                        None if name.parse::<usize>().is_ok() => {
+                            Err(format!("parameter {name} has no value"))
+                        }
                         None => Err(no_such(
                             "variable",
                             name,

@@ -30,6 +30,7 @@ pub use self::{
 use crate::ScriptError;
 
 pub const MAX_SCRIPT_BYTES: usize = 1 << 20;
+const MAX_PLACEHOLDERS: usize = 10_000;
 
 #[derive(Debug, Clone)]
 pub struct Text {
@@ -52,6 +53,39 @@ impl Mistake {
 pub struct Outline {
     pub lua: Vec<LuaBlock>,
     pub statements: Vec<Vec<TokenWithSpan>>,
+    /// The highest number of a `$1`. Each `?` has become one of those.
+    pub placeholders: usize,
+}
+
+impl Outline {
+    pub fn has_variables(&self) -> bool {
+        self.statements.iter().flatten().any(|it| match &it.token {
+            Token::Word(word) => word.value.starts_with('@') || is_word(&it.token, "DECLARE"),
+            token => matches!(token, Token::Placeholder(_)),
+        })
+    }
+}
+
+fn number_placeholders(tokens: &mut [TokenWithSpan]) -> Result<usize, Mistake> {
+    let (mut marks, mut highest) = (0, 0);
+    for TokenWithSpan { token, span } in tokens {
+        let Token::Placeholder(name) = token else { continue };
+        if name == "?" {
+            marks += 1;
+            *name = format!("${marks}");
+        } else if let Some(number) = name.get(1..).and_then(|it| it.parse::<usize>().ok()) {
+            (*name, highest) = (format!("${number}"), highest.max(number));
+        }
+        if marks > 0 && highest > 0 {
+            return Err(Mistake::new(span.start, "parameters are either all `?` or all numbered"));
+        } else if marks.max(highest) > MAX_PLACEHOLDERS {
+            return Err(Mistake::new(
+                span.start,
+                format!("a script has at most {MAX_PLACEHOLDERS} parameters"),
+            ));
+        }
+    }
+    Ok(marks.max(highest))
 }
 
 impl Text {
@@ -81,15 +115,21 @@ impl Text {
                 word.keyword = Keyword::NoKeyword;
             }
         }
+        let placeholders = number_placeholders(&mut tokens)?;
         let statements = tokens.split_inclusive(|token| token.token == Token::SemiColon);
         let statements = statements.filter(|it| it[0].token != Token::SemiColon).map(<[_]>::to_vec);
-        Ok(Outline { lua, statements: statements.collect() })
+        Ok(Outline { lua, statements: statements.collect(), placeholders })
     }
+}
+
+/// Whether it has `?` or `$1`.
+pub fn has_placeholders(script: &str) -> bool {
+    Text::new(script, None).outline().is_ok_and(|outline| outline.placeholders > 0)
 }
 
 /// Whether a later script could use anything that this one names.
 pub fn defines_anything(script: &str) -> bool {
-    Text::new(script, None).outline().is_ok_and(|Outline { lua, statements }| {
+    Text::new(script, None).outline().is_ok_and(|Outline { lua, statements, .. }| {
         !lua.is_empty() || statements.iter().any(|tokens| is_definition(tokens))
     })
 }

@@ -28,7 +28,7 @@ fn using_belongs_to_the_path_before_it_unless_it_is_a_joins() {
 fn lua_is_cut_out_wherever_it_stands_and_its_marks_mean_nothing_in_quotes_or_comments() {
     let script =
         "SELECT '#LUA'; -- #LUA\n#lua\nx = 'it\\'s' -- ;\n#ENDLUA SELECT 2 #LUA y = 1 #ENDLUA";
-    let Outline { lua, statements } = Text::new(script, None).outline().unwrap();
+    let Outline { lua, statements, .. } = Text::new(script, None).outline().unwrap();
     let blocks: Vec<_> = lua.iter().map(|it| (it.first_line, it.source.trim())).collect();
     assert_eq!(blocks, [(2, "x = 'it\\'s' -- ;"), (4, "y = 1")]);
     assert_eq!((statements.len(), statements[1][0].span.start), (2, Location::new(4, 9)));

@@ -11,8 +11,8 @@ use std::{
 use bytes::Bytes;
 use dunlin_dag::Failure;
 use dunlin_gossip::{codec, seam::Timestamp};
-use dunlin_placement::{FilePath, Listed, Piece, Pin, Placed, Store};
-use futures::TryStreamExt;
+use dunlin_placement::{FilePath, Grant, Listed, Listing, Piece, Pin, Placed, Store};
+use futures::{TryStreamExt, stream::BoxStream};
 use parking_lot::Mutex;
 
 use super::{
@@ -61,6 +61,8 @@ impl Matches {
 pub struct Origin {
     pub store: Store,
     folder: Option<PathBuf>,
+    /// Every file that a script reads is found and opened here, and so under this.
+    pub grant: Grant,
     /// So that a path that is named twice is read as of one moment.
     opened: Mutex<BTreeMap<FilePath, Arc<File>>>,
     pub findings: Mutex<Findings>,
@@ -68,10 +70,11 @@ pub struct Origin {
 }
 
 impl Origin {
-    pub fn new(store: Store, folder: Option<PathBuf>) -> Self {
+    pub fn new(store: Store, folder: Option<PathBuf>, grant: Grant) -> Self {
         Self {
             store,
             folder,
+            grant,
             opened: Mutex::default(),
             findings: Mutex::default(),
             notebook: Notebook::default(),
@@ -123,6 +126,9 @@ impl Origin {
         };
         let unescaped = &glob.prefix[usize::from(!text.starts_with('/'))..];
         let mut found = match glob.has_wildcards {
+            _ if !self.grant.covers(name.as_str()) && self.grant.may_list(&glob.prefix).is_ok() => {
+                Vec::new()
+            }
             true if text.contains('*') => Vec::new(),
             // Such as `report [final].csv`.
             true => single(text).await?,
@@ -139,6 +145,16 @@ impl Origin {
             1..=MAX_FILES => Ok(found),
             _ => Err(format!("{name} matches more than {MAX_FILES} files").into()),
         }
+    }
+
+    fn list(
+        &self,
+        prefix: &str,
+        recursive: bool,
+    ) -> BoxStream<'static, dunlin_placement::Result<Listed>> {
+        self.store
+            .files()
+            .listing(Listing { grant: self.grant.clone(), ..Listing::new(prefix, recursive) })
     }
 
     /// A hint at a neighbour that `path` may have meant.
@@ -158,10 +174,8 @@ impl Origin {
                     Listed::File(path, _) => path.as_str()[folder.len() + 1..].to_owned(),
                     Listed::Folder(path) => path[folder.len() + 1..].to_owned(),
                 };
-                let listing = futures::StreamExt::take(
-                    self.store.files().list(&format!("{folder}/"), false),
-                    NEIGHBOURS,
-                );
+                let listing =
+                    futures::StreamExt::take(self.list(&format!("{folder}/"), false), NEIGHBOURS);
                 listing.map_ok(name).try_collect().await.unwrap_or_default()
             }
         };
@@ -176,8 +190,7 @@ impl Origin {
             return on_disk(move || walk(&root, &glob)).await;
         }
         let prefix = if glob.has_wildcards { glob.prefix.clone() } else { glob.folder() };
-        let (mut listing, mut matches) =
-            (self.store.files().list(&prefix, true), Matches::default());
+        let (mut listing, mut matches) = (self.list(&prefix, true), Matches::default());
         while let Some(Listed::File(path, summary)) = listing.try_next().await? {
             matches.offer(&glob, path.clone().as_str(), path, summary.size - summary.start);
         }
@@ -185,6 +198,7 @@ impl Origin {
     }
 
     pub async fn open(&self, path: &FilePath) -> Result<Option<Arc<File>>, Error> {
+        self.grant.may_read(path.as_str()).map_err(|denied| denied.within(path))?;
         if let Some(file) = self.opened.lock().get(path) {
             return Ok(Some(file.clone()));
         }

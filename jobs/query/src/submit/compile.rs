@@ -11,7 +11,7 @@ use dunlin_placement::{FilePath, Ring};
 use super::{Memo, Request, Rows, explain::Explanation};
 use crate::{
     Error,
-    bind::{self, Bound, Delivery, Purpose, Target},
+    bind::{self, Bound, Delivery, Purpose, Target, Unbound},
     cell::type_name,
     ipc,
     output::Outputter,
@@ -46,15 +46,20 @@ pub async fn compile(
     request: Request,
     is_detached: bool,
 ) -> Result<Graph, Error> {
-    let graph = Graph { title: title(&request.text), is_detached, ..Graph::default() };
-    let (Bound { deliveries, able }, ring) =
-        (bind::bind(origin.clone(), request).await?, origin.store.ring());
+    let (title, owner) = (title(&request.text), request.grant.key.clone());
+    let graph = Graph { title, owner, is_detached, ..Graph::default() };
+    let (Bound { deliveries, able, .. }, ring) =
+        (bind::bind(origin.clone(), request, Unbound::Refused).await?, origin.store.ring());
     let mut compiler = Compiler { origin, session: Session::new(ring.clone())?, ring, id, graph };
 
     let mut entries = Vec::new();
     for Delivery { rowset, purpose } in &deliveries {
         entries.push(match purpose {
-            Purpose::Describe => Some(description(rowset)?),
+            Purpose::Describe => {
+                let batch = description(rowset)?;
+                let rows = Rows::Known(ipc::encode(&batch)?.into());
+                Some((ipc::encode_schema(batch.schema_ref())?, Vec::new(), rows))
+            }
             Purpose::Explain { analyze } => Some(compiler.explain(rowset, *analyze).await?),
             Purpose::Rows(targets) if targets.is_empty() && !is_detached => {
                 compiler.as_stored(rowset).await?
@@ -188,19 +193,14 @@ impl Compiler {
     }
 }
 
-fn description(rowset: &Rowset) -> Result<Entry, Error> {
+pub fn description(rowset: &Rowset) -> Result<RecordBatch, Error> {
     let fields = rowset.schema.fields();
     let names = StringArray::from_iter_values(fields.iter().map(|it| it.name()));
     let types = StringArray::from_iter_values(fields.iter().map(|it| type_name(it.data_type())));
-    let batch = RecordBatch::try_from_iter([
+    Ok(RecordBatch::try_from_iter([
         ("column", Arc::new(names) as _),
         ("type", Arc::new(types) as _),
-    ])?;
-    Ok((
-        ipc::encode_schema(batch.schema_ref())?,
-        Vec::new(),
-        Rows::Known(ipc::encode(&batch)?.into()),
-    ))
+    ])?)
 }
 
 /// Has every vertex run on one of `able`, and beside its data where it can.

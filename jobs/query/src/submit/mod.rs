@@ -2,17 +2,22 @@
 
 mod compile;
 mod explain;
+mod prepare;
 mod tables;
 
 use std::{path::PathBuf, sync::Arc};
 
+use arrow::array::ArrayRef;
 use bytes::Bytes;
 use dunlin_dag::{Failure, Job, JobId, threads};
-use dunlin_placement::{FilePath, Store};
+use dunlin_placement::{FilePath, Grant, Store};
 use serde::{Deserialize, Serialize};
 
 use self::explain::Explanation;
-pub use self::tables::{Rowset, Tables};
+pub use self::{
+    prepare::{Prepared, prepare},
+    tables::{Rowset, Tables},
+};
 use crate::{
     Error,
     extract::{Part, Scan},
@@ -22,7 +27,9 @@ use crate::{
 #[derive(Debug, Clone, Default)]
 pub struct Request {
     pub text: String,
-    pub params: Vec<(String, String)>,
+    /// Each value is an array of one. Those of `?` and `$1` are named by their numbers.
+    pub params: Vec<(String, ArrayRef)>,
+    pub grant: Grant,
     /// In a shell, the scripts before it, whose names it may use.
     pub earlier: Option<Vec<String>>,
 }
@@ -72,8 +79,10 @@ pub async fn submit(
     folder: Option<PathBuf>,
     is_detached: bool,
 ) -> Result<(Job, Inputs), Error> {
-    let (id, origin) =
-        (JobId(store.rpc().env.random()), Arc::new(Origin::new(store.clone(), folder)));
+    let (id, origin) = (
+        JobId(store.rpc().env.random()),
+        Arc::new(Origin::new(store.clone(), folder, request.grant.clone())),
+    );
     let graph = threads::run(compile::compile(origin.clone(), id, request, is_detached)).await??;
     Ok((Job::submit(store, id, graph).await?, Inputs(Some(origin))))
 }

@@ -4,7 +4,10 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::{browse, download, fsck, jobs, members, node, script, status, swarm, tail, upload};
+use crate::{
+    browse, download, fsck, jobs, keys, logging::LogFormat, members, node, script, status, swarm,
+    tail, upload,
+};
 
 const EXIT_CODES: &str = "Exit codes: 0 success, 2 a wrong call, 3 a condition failed, 4 too few \
     nodes answered and nothing was changed, 5 a write's outcome is unknown, 1 any other error.";
@@ -42,6 +45,16 @@ pub struct Global {
     /// Print JSON
     #[arg(long, global = true)]
     pub json: bool,
+    /// How to write the log. DUNLIN_LOG says how much of it
+    #[arg(
+        long,
+        global = true,
+        env = "DUNLIN_LOG_FORMAT",
+        value_enum,
+        ignore_case = true,
+        default_value_t
+    )]
+    pub log_format: LogFormat,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
@@ -56,7 +69,7 @@ pub enum Consistency {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run a node until it is stopped
-    Node(node::NodeArgs),
+    Node(Box<node::NodeArgs>),
     /// Manage a swarm of processes on this machine
     #[command(subcommand)]
     Swarm(swarm::SwarmCommand),
@@ -72,6 +85,9 @@ pub enum Command {
     Nodes(members::NodesCommand),
     /// Check that every file's bytes are there; exits 1 if any are lost or corrupt
     Fsck(fsck::FsckArgs),
+    /// Manage the access keys of S3, Flight SQL and HTTP clients
+    #[command(subcommand)]
+    Keys(keys::KeysCommand),
     /// Create or replace a file, in one step
     Put(upload::PutArgs),
     /// Add to a file, whole and once; creates it if absent

@@ -6,10 +6,10 @@
 //! ```
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::{self, DirBuilder, File},
     io::Write,
-    net::{Ipv4Addr, TcpListener},
+    net::{Ipv4Addr, TcpListener, TcpStream},
     os::unix::{fs::DirBuilderExt, process::CommandExt},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
@@ -30,7 +30,30 @@ const PORTS: std::ops::Range<u16> = 10_000..32_000;
 pub struct LocalNode {
     pub name: String,
     pub addr: String,
+    http: String,
+    s3: String,
+    flight: String,
     zone: Option<String>,
+}
+
+impl LocalNode {
+    pub fn http_url(&self) -> String {
+        format!("http://{}", self.http)
+    }
+
+    pub fn s3_url(&self) -> String {
+        format!("http://{}", self.s3)
+    }
+
+    pub fn flight_url(&self) -> String {
+        format!("grpc://{}", self.flight)
+    }
+
+    pub fn lets_clients_in(&self) -> bool {
+        [&self.http, &self.s3, &self.flight]
+            .iter()
+            .all(|address| TcpStream::connect(address).is_ok())
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -107,16 +130,28 @@ impl LocalSwarm {
         self.plan.nodes.iter().map(|node| node.addr.clone()).collect()
     }
 
-    /// Adds a node to the plan, on a port that is free now.
+    /// Adds a node to the plan, on ports that are free now.
     pub fn plan_a_node(&mut self) -> Result<()> {
-        let (env, taken) = (Env::system(), self.addresses());
+        let ports =
+            |node: &LocalNode| [&node.addr, &node.http, &node.s3, &node.flight].map(String::clone);
+        let (env, mut taken) =
+            (Env::system(), BTreeSet::from_iter(self.plan.nodes.iter().flat_map(ports)));
         let random_port = |_| PORTS.start + env.random::<u16>() % PORTS.len() as u16;
         let free = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok()?.local_addr().ok();
         let mut candidates = (0..1000).map(random_port).filter_map(free).map(|a| a.to_string());
-        let addr = candidates.find(|addr| !taken.contains(addr)).context("no port is free")?;
+        let mut next =
+            || candidates.find(|addr| taken.insert(addr.clone())).context("no port is free");
+        let (addr, http, s3, flight) = (next()?, next()?, next()?, next()?);
         let number = self.plan.nodes.len();
         let zone = (self.plan.zones > 1).then(|| format!("z{}", number % self.plan.zones + 1));
-        self.plan.nodes.push(LocalNode { name: format!("n{}", number + 1), addr, zone });
+        self.plan.nodes.push(LocalNode {
+            name: format!("n{}", number + 1),
+            addr,
+            http,
+            s3,
+            flight,
+            zone,
+        });
         Ok(())
     }
 
@@ -154,6 +189,7 @@ impl LocalSwarm {
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("node").arg("--dir").arg(self.dir(node));
         command.arg("--secret-file").arg(self.secret_file()).args(["--listen", &node.addr]);
+        command.args(["--http", &node.http, "--s3", &node.s3, "--flight", &node.flight]);
         command.args(node.zone.iter().flat_map(|zone| ["--zone", zone]));
         // Only a swarm that never ran is founded: a wiped first node must not found another.
         let is_new = self.plan.nodes.iter().all(|node| self.id(node).is_none());

@@ -6,8 +6,11 @@ mod connect;
 mod download;
 mod exit;
 mod fsck;
+mod gateways;
 mod jobs;
+mod keys;
 mod local_swarm;
+mod logging;
 mod members;
 mod node;
 mod print;
@@ -22,11 +25,8 @@ mod tail;
 mod throwaway;
 mod upload;
 
-use std::io::IsTerminal;
-
 use anyhow::Result;
 use clap::Parser;
-use tracing_subscriber::EnvFilter;
 
 use crate::cli::{Cli, Command, Global};
 
@@ -36,12 +36,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 fn main() {
     let Cli { global, command } = Cli::parse();
     let level = if matches!(command, Command::Node(_)) { "warn,dunlin=info" } else { "error" };
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_env("DUNLIN_LOG").unwrap_or_else(|_| level.into()))
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_writer(std::io::stderr)
-        .log_internal_errors(false)
-        .init();
+    logging::start(global.log_format, level);
     // Commands run on this thread, where they may block on pipes. The peer's tasks do not.
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(run(&global, command));
@@ -53,12 +48,13 @@ fn main() {
 
 async fn run(global: &Global, command: Command) -> Result<()> {
     match command {
-        Command::Node(args) => node::serve(global, args).await,
+        Command::Node(args) => node::serve(global, *args).await,
         Command::Swarm(command) => swarm::run(global, command).await,
         Command::Settings { change } => status::settings(global, change).await,
         Command::Status => status::status(global).await,
         Command::Nodes(command) => members::run(global, command).await,
         Command::Fsck(args) => fsck::fsck(global, args).await,
+        Command::Keys(command) => keys::run(global, command).await,
         Command::Put(args) => upload::put(global, args).await,
         Command::Append(args) => upload::append(global, args).await,
         Command::Cp(args) => upload::copy(global, args).await,

@@ -5,16 +5,19 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use clap::Args;
-use dunlin::{Builder, ErrorKind, Peer};
+use dunlin::{Builder, ErrorKind, Gateway, Peer};
 use serde::Deserialize;
 
 use crate::{
     cli::{Global, key_value},
     connect::read_secret,
     exit::{stop_signal, wrong_call},
+    gateways::GatewayArgs,
 };
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7400";
+pub const SET_HELP: &str = "A setting of the swarm (see `dunlin settings`), or of a node: memory, slots, max_jobs, \
+    max_queued, allow_programs, max_connections, max_body or client_timeout";
 
 #[derive(Args, Default, Deserialize)]
 #[serde(default)]
@@ -47,10 +50,12 @@ pub struct NodeArgs {
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
     config: Option<PathBuf>,
-    /// `memory`, `slots`, `max_jobs`, `max_queued` or `allow_programs` of this node, or a setting of the swarm
-    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value, help = SET_HELP)]
     #[serde(skip)]
     set: Vec<(String, String)>,
+    #[command(flatten)]
+    #[serde(skip)]
+    gateways: GatewayArgs,
 }
 
 #[derive(Default, Deserialize)]
@@ -59,6 +64,8 @@ struct ConfigFile {
     secret_file: Option<PathBuf>,
     #[serde(flatten)]
     flags: NodeArgs,
+    #[serde(flatten)]
+    gateways: GatewayArgs,
     #[serde(flatten)]
     settings: toml::Table,
 }
@@ -69,7 +76,7 @@ fn read_config(path: &Path) -> Result<ConfigFile> {
     toml::from_str(&text).map_err(|error| wrong_call(format!("{}: {error}", path.display())))
 }
 
-fn builder(global: &Global, args: NodeArgs) -> Result<Builder> {
+fn builder(global: &Global, args: NodeArgs) -> Result<(Builder, GatewayArgs)> {
     let file = args.config.as_deref().map(read_config).transpose()?.unwrap_or_default();
     let flags = file.flags;
     let dir = args.dir.or(flags.dir).ok_or_else(|| wrong_call("a node needs --dir"))?;
@@ -104,11 +111,13 @@ fn builder(global: &Global, args: NodeArgs) -> Result<Builder> {
         other => (key, other.to_string()),
     };
     let settings = file.settings.into_iter().map(as_text).chain(args.set);
-    Ok(settings.fold(builder, |builder, (key, value)| builder.set(key, value)))
+    let builder = settings.fold(builder, |builder, (key, value)| builder.set(key, value));
+    Ok((builder, args.gateways.or(file.gateways)))
 }
 
 pub async fn serve(global: &Global, args: NodeArgs) -> Result<()> {
-    let builder = builder(global, args)?;
+    let (builder, ways_in) = builder(global, args)?;
+    ways_in.options(false).map(drop)?;
     raise_file_limit();
     let mut stop = std::pin::pin!(stop_signal());
     loop {
@@ -117,11 +126,23 @@ pub async fn serve(global: &Global, args: NodeArgs) -> Result<()> {
             signal = &mut stop => return Ok(signal?),
             peer = builder.clone().start() => peer?,
         };
-        tracing::info!(id = peer.id(), address = peer.address(), "the node is up");
+        let has_usual_port = peer.address().is_some_and(|address| address.ends_with(":7400"));
+        let gateways = peer.serve(ways_in.options(has_usual_port)?).await?;
+        let [http, s3, flight] =
+            [Gateway::Http, Gateway::S3, Gateway::Flight].map(|it| gateways.url(it));
+        tracing::info!(
+            id = peer.id(),
+            address = peer.address(),
+            http,
+            s3,
+            flight,
+            "the node is up"
+        );
         let ending = tokio::select! {
             signal = &mut stop => signal.map(|()| None)?,
             ending = peer.ended() => Some(ending),
         };
+        gateways.stop().await;
         peer.stop().await;
         match ending {
             Some(cause) if cause.kind() == ErrorKind::Damaged => {

@@ -14,6 +14,7 @@ use crate::{
     connect::read_secret,
     exit::{Failure, wrong_call},
     local_swarm::{LocalNode, LocalSwarm},
+    node::SET_HELP,
     print,
     throwaway::memory_share,
 };
@@ -34,8 +35,7 @@ pub enum SwarmCommand {
         /// How many zones to deal the nodes of a new swarm into [default: 1]
         #[arg(long, value_parser = value_parser!(u16).range(1..=200))]
         zones: Option<u16>,
-        /// A setting of the swarm, or `memory`, `slots`, `max_jobs`, `max_queued` or `allow_programs` of each node
-        #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+        #[arg(long, value_name = "KEY=VALUE", value_parser = key_value, help = SET_HELP)]
         set: Vec<(String, String)>,
     },
     /// Add a node
@@ -170,6 +170,7 @@ async fn start(
             let is_repaired = status.under_replicated == 0 || began.elapsed() > REPAIR_PATIENCE;
             if is_repaired
                 && ids.iter().all(is_up)
+                && nodes.iter().all(|node| node.lets_clients_in())
                 && status.nodes.iter().all(|node| node.state != NodeState::Joining)
             {
                 return Ok(builder.timeout(Duration::from_secs(10)).start().await?);
@@ -215,7 +216,7 @@ fn list(global: &Global, swarm: &LocalSwarm, nodes: &[LocalNode]) -> Result<()> 
             json!({
                 "name": node.name, "id": swarm.id(node), "pid": swarm.pid(node),
                 "dir": swarm.dir(node).to_string_lossy(), "addr": node.addr,
-                "http": null, "s3": null, "flight": null,
+                "http": node.http_url(), "s3": node.s3_url(), "flight": node.flight_url(),
             })
         };
         return print::json(&nodes.iter().map(describe).collect::<Vec<_>>());
@@ -226,9 +227,11 @@ fn list(global: &Global, swarm: &LocalSwarm, nodes: &[LocalNode]) -> Result<()> 
             swarm.id(node).unwrap_or("-".into()),
             swarm.pid(node).map_or("-".into(), |pid| pid.to_string()),
             node.addr.clone(),
-            swarm.dir(node).display().to_string(),
+            node.http_url(),
+            node.s3_url(),
+            node.flight_url(),
         ]
     };
-    let header = ["NAME", "ID", "PID", "ADDRESS", "FOLDER"].map(String::from).into();
+    let header = ["NAME", "ID", "PID", "ADDRESS", "HTTP", "S3", "FLIGHT"].map(String::from).into();
     print::columns([header].into_iter().chain(nodes.iter().map(row)))
 }

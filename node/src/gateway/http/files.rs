@@ -1,0 +1,192 @@
+//! Reading, listing and deleting files.
+
+use std::{ops::Range, sync::Arc};
+
+use axum::{
+    Extension, Json,
+    body::Body,
+    extract::State,
+    response::{IntoResponse, Response},
+};
+use futures::{StreamExt, TryStreamExt};
+use http::{HeaderMap, Method, StatusCode, header};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    Caller, Name, Query,
+    problem::{Problem, Reply},
+};
+use crate::{
+    Consistency, Extent, FileInfo, Files, Listed, Peer, Reader, error::Doing, gateway::Shared,
+};
+
+const DEFAULT_LISTED: usize = 1000;
+const MAX_LISTED: usize = 10_000;
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Wanted {
+    #[default]
+    Strict,
+    Available,
+}
+
+impl Wanted {
+    pub fn files(self, peer: &Peer) -> Files {
+        peer.files().with_consistency(match self {
+            Self::Strict => Consistency::Strict,
+            Self::Available => Consistency::Available,
+        })
+    }
+}
+
+pub fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
+    str::from_utf8(headers.get(name)?.as_bytes()).ok()
+}
+
+/// A file's ETag is its version.
+pub fn etag(version: u64) -> String {
+    format!("\"{version}\"")
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ReadQuery {
+    offset: Option<u64>,
+    length: Option<u64>,
+    consistency: Wanted,
+}
+
+/// The offsets that a `Range` header picks from `whole`. RFC 9110 lets one be ignored that cannot
+/// be read, has several ranges, or is meant for another version.
+fn picked(headers: &HeaderMap, whole: &Range<u64>, etag: &str) -> Reply<Option<Range<u64>>> {
+    let range = text(headers, header::RANGE)
+        .filter(|_| text(headers, header::IF_RANGE).is_none_or(|it| it == etag));
+    let Some(range) = range.and_then(|it| s3s::dto::Range::parse(it).ok()) else { return Ok(None) };
+    let (length, status) = (whole.end - whole.start, StatusCode::RANGE_NOT_SATISFIABLE);
+    let within = range.check(length).ok().filter(|it| !it.is_empty());
+    within
+        .map(Some)
+        .ok_or_else(|| Problem::new(status, "invalid", format!("there are only {length} bytes")))
+}
+
+pub async fn read(
+    State(shared): State<Arc<Shared>>,
+    Extension(peer): Caller,
+    Name(path): Name,
+    Query(query): Query<ReadQuery>,
+    method: Method,
+    headers: HeaderMap,
+) -> Reply<Response> {
+    let files = query.consistency.files(&peer);
+    let reader = files.open(&path).await?;
+    let (file, etag) = (reader.info().clone(), etag(reader.info().version));
+    let start = query.offset.unwrap_or(file.start);
+    if !(file.start..=file.size).contains(&start) {
+        let message = format!("the file has the offsets from {} to {}", file.start, file.size);
+        return Err(Problem::new(StatusCode::RANGE_NOT_SATISFIABLE, "invalid", message));
+    }
+    let mut bytes = start..file.size.min(start.saturating_add(query.length.unwrap_or(u64::MAX)));
+    let mut response =
+        Response::builder().header(header::ETAG, &etag).header(header::ACCEPT_RANGES, "bytes");
+    response = response
+        .header("dunlin-generation", file.generation)
+        .header("dunlin-stale", file.stale.to_string());
+    let is_named = |name| {
+        text(&headers, name).map(|tags| tags.split(',').any(|it| [&etag, "*"].contains(&it.trim())))
+    };
+    if is_named(header::IF_MATCH) == Some(false) {
+        return Err(Problem::new(
+            StatusCode::PRECONDITION_FAILED,
+            "condition_failed",
+            format!("the file is at version {}", file.version),
+        ));
+    } else if is_named(header::IF_NONE_MATCH) == Some(true) {
+        return response
+            .status(StatusCode::NOT_MODIFIED)
+            .body(Body::empty())
+            .map_err(Problem::other);
+    } else if let Some(Range { start: first, end }) = picked(&headers, &bytes, &etag)? {
+        let said = format!("bytes {first}-{}/{}", end - 1, bytes.end - start);
+        response = response.status(StatusCode::PARTIAL_CONTENT).header(header::CONTENT_RANGE, said);
+        bytes = start + first..start + end;
+    }
+    let length = bytes.end - bytes.start;
+    let body = if method == Method::HEAD {
+        Body::empty()
+    } else {
+        let (files, place) =
+            shared.room.for_transfer(&files, Some(length), 1).await.doing("read the file")?;
+        Body::from_stream(shared.download(Reader { files, ..reader }.bytes(bytes), place).await?)
+    };
+    let response = response
+        .header(header::CONTENT_TYPE, "application/octet-stream")
+        .header(header::CONTENT_LENGTH, length);
+    response.body(body).map_err(Problem::other)
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct StatQuery {
+    consistency: Wanted,
+}
+
+#[derive(Serialize)]
+pub struct Stat {
+    #[serde(flatten)]
+    file: FileInfo,
+    extents: Vec<Extent>,
+}
+
+pub async fn stat(
+    Extension(peer): Caller,
+    Name(path): Name,
+    Query(query): Query<StatQuery>,
+) -> Reply<Json<Stat>> {
+    let reader = query.consistency.files(&peer).open(&path).await?;
+    Ok(Json(Stat { file: reader.info().clone(), extents: reader.extents().await? }))
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ListQuery {
+    folder: String,
+    recursive: bool,
+    after: Option<String>,
+    limit: Option<usize>,
+    consistency: Wanted,
+}
+
+pub async fn list(Extension(peer): Caller, Query(query): Query<ListQuery>) -> Reply<Json<Value>> {
+    let limit = Some(query.limit.unwrap_or(DEFAULT_LISTED))
+        .filter(|limit| (1..=MAX_LISTED).contains(limit));
+    let limit =
+        limit.ok_or_else(|| Problem::invalid(format!("`limit` is from 1 to {MAX_LISTED}")))?;
+    let listing =
+        query.consistency.files(&peer).listing(&query.folder, query.recursive, query.after);
+    let found: Vec<_> = listing.take(limit + 1).try_collect().await?;
+    let (mut files, mut folders, mut last, mut is_stale) = (Vec::new(), Vec::new(), None, false);
+    for listed in found.iter().take(limit) {
+        let (Listed::File(FileInfo { path, stale, .. }) | Listed::Folder { path, stale }) = listed;
+        (last, is_stale) = (Some(path), *stale);
+        match listed {
+            Listed::File(file) => files.push(file),
+            Listed::Folder { .. } => folders.push(path),
+        }
+    }
+    Ok(Json(
+        json!({ "files": files, "folders": folders, "next": last.filter(|_| found.len() > limit), "stale": is_stale }),
+    ))
+}
+
+pub async fn remove(
+    Extension(peer): Caller,
+    Name(path): Name,
+    headers: HeaderMap,
+) -> Reply<impl IntoResponse> {
+    let (files, condition) = (peer.files(), super::uploads::condition(&headers)?);
+    let path = files.writable(&path)?;
+    files.inner.remove_if(&path, condition).await.doing(format_args!("remove {path}"))?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,77 @@
+//! Who may use memory now. A request that must wait is not read, so its client waits too.
+
+use std::{sync::Arc, time::Duration};
+
+use dunlin_placement::Error as Cause;
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::{Files, limits::Limits};
+
+/// A transfer of up to this much needs no more than its connection's own buffer.
+const FREE_BYTES: u64 = 64 << 10;
+/// A transfer's buffer while there is plenty of room, and when there is not.
+const AMPLE_BYTES: usize = 16 << 20;
+const FRUGAL_BYTES: usize = 4 << 20;
+const MAX_WAIT: Duration = Duration::from_secs(300);
+
+pub struct Room {
+    transfer_bytes: usize,
+    transfers: Arc<Semaphore>,
+    scripts: Arc<Semaphore>,
+    pub waiting: Gauge,
+}
+
+/// It is given back when it is dropped.
+pub type Place = Option<OwnedSemaphorePermit>;
+
+struct Waiter<'a>(&'a Gauge);
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+impl Room {
+    pub fn new(limits: &Limits) -> Self {
+        let transfer_bytes = limits.transfer_bytes().max(2 * AMPLE_BYTES);
+        Self {
+            transfer_bytes,
+            transfers: Semaphore::new(transfer_bytes).into(),
+            scripts: Semaphore::new(limits.max_jobs).into(),
+            waiting: Gauge::default(),
+        }
+    }
+
+    /// `files`, kept to the buffer that this has found room for. A copy has two `buffers`.
+    pub async fn for_transfer(
+        &self,
+        files: &Files,
+        length: Option<u64>,
+        buffers: usize,
+    ) -> Result<(Files, Place), Cause> {
+        let is_ample = self.transfers.available_permits() > self.transfer_bytes / 2 + AMPLE_BYTES;
+        let most = if is_ample { AMPLE_BYTES } else { FRUGAL_BYTES };
+        let place = match length.unwrap_or(u64::MAX) {
+            ..=FREE_BYTES => None,
+            length => {
+                self.wait(&self.transfers, buffers * length.min(most as u64) as usize).await?
+            }
+        };
+        Ok((Files { inner: files.inner.buffering(most), ..files.clone() }, place))
+    }
+
+    /// To plan a script, and to stream its rows.
+    pub async fn for_script(&self) -> Result<Place, Cause> {
+        self.wait(&self.scripts, 1).await
+    }
+
+    async fn wait(&self, room: &Arc<Semaphore>, permits: usize) -> Result<Place, Cause> {
+        self.waiting.inc();
+        let _waiter = Waiter(&self.waiting);
+        let place =
+            tokio::time::timeout(MAX_WAIT, room.clone().acquire_many_owned(permits as u32)).await;
+        place.map(Result::ok).map_err(|_| Cause::Unavailable("this node is too busy".into()))
+    }
+}

@@ -1,0 +1,301 @@
+//! Putting, appending to, copying and deleting objects.
+
+use dunlin_placement::{Attributes, Condition, FilePath, Fingerprint, Summary};
+use futures::{FutureExt, StreamExt, stream};
+use http::HeaderMap;
+use s3s::{S3ErrorCode, S3Request, S3Response, S3Result, dto::*, s3_error};
+
+use super::{
+    Caller,
+    checksum::{Checksum, with_checksum},
+    conditions::{Conditions, failed},
+    error::{self, ForS3},
+    intake::{self, Claims, Purpose, Source, Taken},
+    object::{Making, Object, Traits, etag_of, length, modified, stand_in},
+    ok,
+};
+
+const MAX_DELETED: usize = 1000;
+const DELETED_AT_ONCE: usize = 32;
+
+/// What a delete may ask of its object, beside `If-Match`.
+#[derive(Default)]
+struct Expected {
+    etag: Option<String>,
+    size: Option<i64>,
+    modified: Option<Timestamp>,
+}
+
+impl Expected {
+    fn test(&self, file: &Summary) -> S3Result {
+        let holds = self
+            .etag
+            .as_ref()
+            .is_none_or(|it| it == "*" || it == super::object::etag(file).value())
+            && self.size.is_none_or(|size| size == length(file) as i64)
+            && self.modified.as_ref().is_none_or(|time| *time == modified(file));
+        holds.then_some(()).ok_or_else(failed)
+    }
+}
+
+impl Caller {
+    /// Creates or replaces an object. Its conditions are tested before the bytes are read too.
+    async fn replace(
+        &self,
+        path: &FilePath,
+        source: Source<'_>,
+        claims: Claims,
+        mut traits: Traits,
+        headers: &HeaderMap,
+    ) -> S3Result<(ETag, Checksum)> {
+        let conditions = Conditions::of(headers);
+        let test =
+            conditions.are_any().then_some(|file: Option<&Summary>| conditions.for_writing(file));
+        if let Some(test) = &test {
+            test(self.summary(path).await?.as_ref())?;
+        }
+        let Taken { payload, md5, checksum, .. } =
+            self.take(source, claims, path, Purpose::Whole(Attributes::default())).await?;
+        let fingerprint = Fingerprint { digest: md5, parts: 0 };
+        traits.making = Making { checksum: Some(checksum.clone()), ..Making::default() };
+        let payload = payload.labelled(traits.label(), Some(fingerprint)).for_s3()?;
+        self.write_if(path, test, |condition| self.files().put(path, payload.clone(), condition))
+            .await?;
+        Ok((etag_of(fingerprint), checksum))
+    }
+
+    /// Lands only at `offset`, so a retry cannot land twice. Returns the object's ETag and length.
+    async fn append(
+        &self,
+        path: &FilePath,
+        offset: u64,
+        source: Source<'_>,
+        claims: Claims,
+        traits: Traits,
+        headers: &HeaderMap,
+    ) -> S3Result<(ETag, Checksum, u64)> {
+        let before = self.summary(path).await?;
+        let test = |file: Option<&Summary>| match file {
+            None if offset > 0 => Err(s3_error!(NoSuchKey, "there is no such object")),
+            _ if file.map(|it| (it.generation, it.start))
+                != before.map(|it| (it.generation, it.start)) =>
+            {
+                Err(wrong_offset("the object was changed meanwhile".into()))
+            }
+            Some(file) if length(file) != offset => {
+                Err(wrong_offset(format!("the object has {} bytes", length(file))))
+            }
+            _ => Conditions::of(headers).for_writing(file),
+        };
+        test(before.as_ref())?;
+        let has_metadata = !traits.tags.0.is_empty()
+            || traits.headers.iter().any(|(name, _)| name.starts_with("x-amz-meta-"));
+        if before.is_some() && has_metadata {
+            return Err(s3_error!(
+                InvalidRequest,
+                "an append cannot change an object's metadata or tags"
+            ));
+        }
+        let like_the_file =
+            Attributes { copies: before.map(|file| file.copies).unwrap_or_default(), ttl: None };
+        let Taken { payload, checksum, .. } =
+            self.take(source, claims, path, Purpose::Whole(like_the_file)).await?;
+        let payload = payload.labelled(traits.label(), None).for_s3()?;
+        let append =
+            |condition: Condition| self.files().append_if(path, payload.clone(), condition);
+        let written = self.write_if(path, Some(test), append).await?;
+        let bytes = written.offset - offset..written.offset + written.length;
+        let kept = before.and_then(|file| file.fingerprint).filter(|_| written.length == 0);
+        Ok((
+            etag_of(kept.unwrap_or(stand_in(written.generation.0, bytes))),
+            checksum,
+            offset + written.length,
+        ))
+    }
+
+    pub(super) async fn put_object(
+        &self,
+        request: S3Request<PutObjectInput>,
+    ) -> S3Result<S3Response<PutObjectOutput>> {
+        let S3Request { input, headers, trailing_headers, .. } = request;
+        let path = self.target(&input.bucket, &input.key).await?;
+        let (claims, traits) = (Claims::of(&headers, None)?, Traits::of_request(&headers)?);
+        let (source, is_named) =
+            (Source::Body(input.body, input.content_length, trailing_headers), claims.is_named);
+        let (etag, checksum, size) = match input.write_offset_bytes.map(u64::try_from) {
+            None => self
+                .replace(&path, source, claims, traits, &headers)
+                .await
+                .map(|(etag, sum)| (etag, sum, None))?,
+            Some(Ok(offset)) => self
+                .append(&path, offset, source, claims, traits, &headers)
+                .await
+                .map(|(etag, sum, size)| (etag, sum, Some(size as i64)))?,
+            Some(Err(_)) => return Err(wrong_offset("an offset is not negative".into())),
+        };
+        let checksum_type = (is_named && size.is_none()).then(|| checksum.kind());
+        ok(with_checksum!(
+            is_named.then_some(&checksum),
+            PutObjectOutput { e_tag: Some(etag), size, checksum_type, ..Default::default() }
+        ))
+    }
+
+    /// The object that a copy reads, if it meets the request's conditions.
+    pub(super) async fn copied(
+        &self,
+        source: &CopySource,
+        headers: &HeaderMap,
+    ) -> S3Result<Object> {
+        let object = match source {
+            CopySource::Bucket { bucket, key, version_id }
+                if version_id.as_deref().is_none_or(|it| it == "null") =>
+            {
+                self.object(bucket, key).await?
+            }
+            _ => {
+                return Err(s3_error!(
+                    NotImplemented,
+                    "versions and access points are not supported"
+                ));
+            }
+        };
+        let is_wanted = Conditions { headers, prefix: "x-amz-copy-source-" }
+            .for_reading(&object.snapshot.summary)?;
+        is_wanted.then_some(object).ok_or_else(failed)
+    }
+
+    pub(super) async fn copy_object(
+        &self,
+        request: S3Request<CopyObjectInput>,
+    ) -> S3Result<S3Response<CopyObjectOutput>> {
+        let S3Request { input, headers, .. } = request;
+        let path = self.target(&input.bucket, &input.key).await?;
+        let Object { snapshot, traits: old } = self.copied(&input.copy_source, &headers).await?;
+        let replaces = |directive: Option<&str>| match directive {
+            None | Some("COPY") => Ok(false),
+            Some("REPLACE") => Ok(true),
+            Some(_) => Err(s3_error!(InvalidArgument, "a directive is COPY or REPLACE")),
+        };
+        let has_new_headers = replaces(input.metadata_directive.as_ref().map(|it| it.as_str()))?;
+        let has_new_tags = replaces(input.tagging_directive.as_ref().map(|it| it.as_str()))?;
+        if snapshot.path == path
+            && !has_new_headers
+            && !has_new_tags
+            && input.checksum_algorithm.is_none()
+        {
+            return Err(s3_error!(
+                InvalidRequest,
+                "a copy of an object onto itself must change its metadata"
+            ));
+        }
+        let new = Traits::of_request(&headers)?;
+        let inherited = old
+            .making
+            .checksum
+            .map(|it| it.algorithm)
+            .filter(|_| input.checksum_algorithm.is_none());
+        let traits = Traits {
+            headers: if has_new_headers { new.headers } else { old.headers },
+            tags: if has_new_tags { new.tags } else { old.tags },
+            making: Making::default(),
+        };
+        let source = Source::File(&snapshot, snapshot.summary.start..snapshot.summary.size);
+        let (etag, checksum) =
+            self.replace(&path, source, Claims::of(&headers, inherited)?, traits, &headers).await?;
+        let last_modified = self.summary(&path).await.ok().flatten().as_ref().map(modified);
+        let result = CopyObjectResult {
+            e_tag: Some(etag),
+            last_modified,
+            checksum_type: Some(checksum.kind()),
+            ..Default::default()
+        };
+        ok(CopyObjectOutput {
+            copy_object_result: Some(with_checksum!(Some(&checksum), result)),
+            ..Default::default()
+        })
+    }
+
+    /// It is no error if there is none.
+    async fn delete(&self, bucket: &str, key: &str, expected: Expected) -> S3Result {
+        let path = self.writable(bucket, key)?;
+        let has_test =
+            expected.etag.is_some() || expected.size.is_some() || expected.modified.is_some();
+        let test = has_test.then_some(|file: Option<&Summary>| {
+            file.map_or(Err(s3_error!(NoSuchKey)), |it| expected.test(it))
+        });
+        match self.write_if(&path, test, |condition| self.files().remove_if(&path, condition)).await
+        {
+            Err(absent) if *absent.code() == S3ErrorCode::NoSuchKey => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    pub(super) async fn delete_object(
+        &self,
+        request: S3Request<DeleteObjectInput>,
+    ) -> S3Result<S3Response<DeleteObjectOutput>> {
+        let DeleteObjectInput {
+            bucket,
+            key,
+            if_match,
+            if_match_size: size,
+            if_match_last_modified_time: modified,
+            ..
+        } = request.input;
+        self.target(&bucket, &key).await?;
+        let etag = if_match.map(|it| it.into_etag().map_or("*".into(), ETag::into_value));
+        self.delete(&bucket, &key, Expected { etag, size, modified })
+            .await
+            .and(ok(Default::default()))
+    }
+
+    pub(super) async fn delete_objects(
+        &self,
+        request: S3Request<DeleteObjectsInput>,
+    ) -> S3Result<S3Response<DeleteObjectsOutput>> {
+        intake::verify_document(&request)?;
+        let DeleteObjectsInput { bucket, delete: Delete { objects, quiet }, .. } = request.input;
+        self.may_change_within(&bucket)?;
+        if objects.len() > MAX_DELETED {
+            return Err(s3_error!(MalformedXML, "a request deletes at most {MAX_DELETED} objects"));
+        }
+        self.keep_bucket(&bucket).await?;
+        let delete =
+            |ObjectIdentifier { key, version_id, e_tag, size, last_modified_time: modified }| {
+                let (bucket, expected) =
+                    (&bucket, Expected { etag: e_tag.map(ETag::into_value), size, modified });
+                async move {
+                    let outcome = match version_id.as_deref() {
+                        None | Some("null") => self.delete(bucket, &key, expected).await,
+                        Some(_) => Err(s3_error!(NotImplemented, "versions are not supported")),
+                    };
+                    (Some(key), version_id, outcome)
+                }
+                .boxed()
+            };
+        let deleting: Vec<_> = objects.into_iter().map(delete).collect();
+        let (mut outcomes, mut deleted, mut errors) =
+            (stream::iter(deleting).buffered(DELETED_AT_ONCE), Vec::new(), Vec::new());
+        while let Some((key, version_id, outcome)) = outcomes.next().await {
+            match outcome.inspect_err(|cause| error::note(cause, &self.visit)) {
+                Ok(()) if quiet == Some(true) => {}
+                Ok(()) => deleted.push(DeletedObject { key, version_id, ..Default::default() }),
+                Err(cause) => errors.push(Error {
+                    code: Some(cause.code().as_str().into()),
+                    message: cause.message().map(String::from),
+                    key,
+                    version_id,
+                }),
+            }
+        }
+        ok(DeleteObjectsOutput {
+            deleted: Some(deleted),
+            errors: Some(errors),
+            request_charged: None,
+        })
+    }
+}
+
+fn wrong_offset(message: String) -> s3s::S3Error {
+    error::bad_request("InvalidWriteOffset", message)
+}
