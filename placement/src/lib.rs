@@ -42,7 +42,7 @@ pub use error::{Error, Result};
 pub use extent::{Copies, Depth, ExtentId, Source};
 pub use file::{
     Appended, Attributes, Condition, Cut, Files, Fingerprint, Generation, Intent, Listed, Listing,
-    MAX_DEFERRED_BYTES, Name, Part, Payload, Piece, Pin, Placed, Snapshot, Summary, Upload,
+    MAX_DEFERRED_BYTES, Name, Part, Payload, Piece, Pin, Placed, Snapshot, Summary, Touch, Upload,
     Version, Written,
 };
 pub use grant::Grant;

@@ -9,7 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::{Files, limits::Limits};
 
 /// A transfer of up to this much needs no more than its connection's own buffer.
-const FREE_BYTES: u64 = 64 << 10;
+pub const FREE_BYTES: usize = 64 << 10;
 /// A transfer's buffer while there is plenty of room, and when there is not.
 const AMPLE_BYTES: usize = 16 << 20;
 const FRUGAL_BYTES: usize = 4 << 20;
@@ -44,19 +44,29 @@ impl Room {
         }
     }
 
-    /// `files`, kept to the buffer that this has found room for. A copy has two `buffers`.
+    /// `files`, kept to the buffer that this has found room for.
     pub async fn for_transfer(
         &self,
         files: &Files,
         length: Option<u64>,
-        buffers: usize,
+    ) -> Result<(Files, Place), Cause> {
+        self.for_transfer_and(files, length, |_| 0).await
+    }
+
+    /// `besides` says what else the transfer holds, given the size of that buffer.
+    pub async fn for_transfer_and(
+        &self,
+        files: &Files,
+        length: Option<u64>,
+        besides: impl FnOnce(usize) -> usize,
     ) -> Result<(Files, Place), Cause> {
         let is_ample = self.transfers.available_permits() > self.transfer_bytes / 2 + AMPLE_BYTES;
         let most = if is_ample { AMPLE_BYTES } else { FRUGAL_BYTES };
-        let place = match length.unwrap_or(u64::MAX) {
+        let place = match length.unwrap_or(u64::MAX).min(most as u64) as usize {
             ..=FREE_BYTES => None,
-            length => {
-                self.wait(&self.transfers, buffers * length.min(most as u64) as usize).await?
+            buffer => {
+                self.wait(&self.transfers, self.transfer_bytes.min(buffer + besides(buffer)))
+                    .await?
             }
         };
         Ok((Files { inner: files.inner.buffering(most), ..files.clone() }, place))

@@ -27,7 +27,7 @@ use super::{Gateway, Shared, listener::Answerer};
 
 /// A body that comes more slowly uses up `client_timeout`.
 const MIN_BYTES_A_SECOND: u32 = 4 << 10;
-/// The most that may have been read and not yet handed to storage: one chunk of `aws-chunked`, or one
+/// The most that may have been read and not yet handed to storage: one signed chunk of `aws-chunked`, or one
 /// XML or JSON document.
 pub const MAX_HELD_BYTES: usize = 17 << 20;
 
@@ -89,6 +89,9 @@ pub fn receive(
     let (under_way, began, visit) = (UnderWay(requests), Instant::now(), Arc::<Visit>::default());
     let (counts, limits) = (shared.metrics.of(gateway), shared.limits);
     visit.is_read.store(request.body().is_end_stream(), Relaxed);
+    // No "100 Continue" comes for an empty body, and botocore then misreads the connection's next answer.
+    let is_spoiled =
+        request.body().is_end_stream() && request.headers().contains_key(header::EXPECT);
     if request.body().size_hint().lower() > limits.max_body_bytes {
         visit.breach.get_or_init(|| Breach::TooLarge(limits.max_body_bytes));
     }
@@ -120,10 +123,10 @@ pub fn receive(
                 tracing::warn!(%gateway, operation, path, key, status = code, seconds, cause, "a request has failed")
             }
             None => {
-                tracing::debug!(target: "dunlin::access", %gateway, %method, operation, path, key, status = code, seconds)
+                tracing::debug!(target: "dunlin::access", %gateway, %method, operation, path, key, status = code, seconds, "a request was answered")
             }
         }
-        if gateway != Gateway::Flight && !visit.is_read.load(Relaxed) {
+        if gateway != Gateway::Flight && (is_spoiled || !visit.is_read.load(Relaxed)) {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         let count = move |frame: &Frame<Bytes>| {

@@ -3,6 +3,7 @@ import os
 import shutil
 
 import pytest
+
 from harness import Swarm, dunlin
 
 BUCKET_NUMBERS = itertools.count()

@@ -41,7 +41,7 @@ def refused(code):
 
 
 def dunlin(*args, **more):
-    return subprocess.run([os.environ["DUNLIN_BIN"], *map(str, args)], capture_output=True, **more)
+    return subprocess.run([os.environ["DUNLIN_BIN"], *map(str, args)], capture_output=True, check=False, **more)
 
 
 @dataclass
@@ -94,8 +94,7 @@ class Swarm:
         return flight_client(self.nodes[node]["flight"], key or self.key)
 
     def address(self, gateway, node=0):
-        host, port = self.nodes[node][gateway].split("//")[1].split(":")
-        return host, int(port)
+        return self.nodes[node][gateway].split("//")[1]
 
 
 def s3_client(url, key, verify=None, **config):

@@ -5,6 +5,7 @@ import datetime
 import adbc_driver_manager as adbc
 import pyarrow as pa
 import pytest
+
 from harness import Key, flight_client
 
 
@@ -39,11 +40,19 @@ def test_a_large_result_streams_and_can_be_left(cursor):
 
 
 def test_parameters_are_values_by_position_or_by_name(swarm, bucket, cursor):
-    values = (-7, 1.5, "'; OUTPUT TO \"/x\" --", True, None, datetime.date(2026, 1, 31), datetime.datetime(2026, 1, 31, 1, 2, 3, 4))
+    values = (
+        -7,
+        1.5,
+        '\'; OUTPUT TO "/x" --',
+        True,
+        None,
+        datetime.date(2026, 1, 31),
+        datetime.datetime(2026, 1, 31, 1, 2, 3, 4),
+    )
     assert rows(cursor, "SELECT " + ", ".join(f"? AS c{n}" for n in range(len(values))), values) == [values]
     for a in [1, 2]:
         assert rows(cursor, "SELECT $2 - $1 AS d, $1 AS a", (a, 10)) == [(10 - a, a)]
-    assert rows(cursor, "DECLARE n = 1; SELECT @n + 1 AS m", {"n": 4}) == [(5,)]
+    assert rows(cursor, "DECLARE n = 1; SELECT @n + 1 AS m", pa.record_batch({"n": [4]})) == [(5,)]
     swarm.put(f"/{bucket}/t.csv", b"n,name\n1,a\n2,b\n")
     assert rows(cursor, "SELECT name FROM ? WHERE n = ? LIMIT ?", (f"/{bucket}/t.csv", 2, 1)) == [("b",)]
 
@@ -57,6 +66,19 @@ def test_parameters_are_values_by_position_or_by_name(swarm, bucket, cursor):
 def test_a_script_with_an_output_runs_once_for_each_row_of_parameters(swarm, bucket, cursor):
     cursor.executemany("SELECT ? AS n; OUTPUT TO ?", [(n, f"/{bucket}/{n}.csv") for n in range(2)])
     assert [swarm.run("cat", f"/{bucket}/{n}.csv") for n in range(2)] == [b"n\n0\n", b"n\n1\n"]
+
+
+def test_an_output_is_there_or_has_failed_when_execute_returns(swarm, bucket, cursor):
+    cursor.execute(f'SELECT COUNT(*) AS n FROM range(20000000) WHERE value % 2 = 0; OUTPUT TO "/{bucket}/n.csv"')
+    assert swarm.http("GET", f"/v1/files/{bucket}/n.csv").text == "n\n10000000\n"
+    with pytest.raises(adbc.ProgrammingError, match="ivide by zero"):
+        cursor.execute(f'SELECT 1 / value FROM range(2); OUTPUT TO "/{bucket}/n.csv"')
+
+
+def test_parameters_have_a_limit(cursor):
+    for value in [pa.array(["x" * (2 << 20)]), pa.ListArray.from_arrays([0, 1 << 20], pa.nulls(1 << 20))]:
+        with pytest.raises(adbc.Error, match="at most"):
+            cursor.execute("SELECT ?", pa.record_batch([value], ["a"]))
 
 
 def test_nested_types_descriptions_and_plans_have_the_schema_that_was_announced(swarm, bucket, cursor):
@@ -73,7 +95,9 @@ def test_a_driver_gets_answers_to_its_questions(swarm):
         assert connection.adbc_get_info()["vendor_name"] == "Dunlin"
         assert connection.adbc_get_table_types() == ["TABLE"]
         schemas = [{"db_schema_name": "public", "db_schema_tables": []}]
-        assert connection.adbc_get_objects().read_all().to_pylist() == [{"catalog_name": "dunlin", "catalog_db_schemas": schemas}]
+        assert connection.adbc_get_objects().read_all().to_pylist() == [
+            {"catalog_name": "dunlin", "catalog_db_schemas": schemas}
+        ]
 
 
 def test_errors_name_their_cause(swarm, cursor):

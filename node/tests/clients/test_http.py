@@ -11,9 +11,10 @@ import jsonschema
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from harness import eventually
 from openapi_spec_validator import validate
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
+
+from harness import eventually
 
 REPOSITORY = Path(__file__).parents[3]
 
@@ -53,7 +54,9 @@ def test_the_description_is_valid_and_has_every_route(call):
 
 def test_a_file_is_put_read_listed_and_deleted(call, bucket):
     file = f"/v1/files/{bucket}/a%20%25b/c"
-    version = call("PUT", file + "?copies=2&ttl=1d", data=b"0123456789", headers={"If-None-Match": "*"}).json()["version"]
+    version = call("PUT", file + "?copies=2&ttl=1d", data=b"0123456789", headers={"If-None-Match": "*"}).json()[
+        "version"
+    ]
     for condition in [{"If-None-Match": "*"}, {"If-Match": f'"{version + 1}"'}]:
         call("PUT", file, 412, data=b"other", headers=condition)
     answer = call("GET", file, node=1)
@@ -68,7 +71,11 @@ def test_a_file_is_put_read_listed_and_deleted(call, bucket):
     call("PUT", f"/v1/files/{bucket}/b")
     first = call("GET", "/v1/list", params={"folder": bucket, "limit": 1}).json()
     rest = call("GET", "/v1/list", params={"folder": bucket, "after": first["next"]}).json()
-    assert (first["folders"], [it["path"] for it in rest["files"]], rest["next"]) == ([f"/{bucket}/a %b/"], [f"/{bucket}/b"], None)
+    assert (first["folders"], [it["path"] for it in rest["files"]], rest["next"]) == (
+        [f"/{bucket}/a %b/"],
+        [f"/{bucket}/b"],
+        None,
+    )
     call("DELETE", file, 412, headers={"If-Match": f'"{version + 1}"'})
     call("DELETE", file, 204)
     assert call("GET", file, 404).json()["error"]["kind"] == "not_found"
@@ -80,13 +87,25 @@ def test_what_shippers_post_becomes_lines_that_sql_reads(swarm, call, bucket):
         (lines[0] + b"\n", {"Content-Type": "application/x-ndjson"}),
         (gzip.compress(lines[1] + b"\n") + gzip.compress(lines[2]), {"Content-Encoding": "gzip"}),
         (pa.compress(lines[3], "zstd", asbytes=True), {"Content-Encoding": "zstd"}),
-        (gzip.compress(b"[%s,\r\n{\n%s]" % (lines[4], lines[5][1:])), {"Content-Type": "application/json", "Content-Encoding": "gzip"}),
+        (
+            gzip.compress(b"[%s,\r\n{\n%s]" % (lines[4], lines[5][1:])),
+            {"Content-Type": "application/json", "Content-Encoding": "gzip"},
+        ),
         (iter([lines[6], b"\n", lines[7]]), {}),
     ]:
         call("POST", file + "?lines=true", data=body, headers=headers)
     key = f'user = "{swarm.key.access_key}:{swarm.key.secret_key}"'
     for node in swarm.nodes:
-        curl = ["curl", "-sSf", "-K-", "-H", "Idempotency-Key: last", "-d", lines[8], f"{node['http']}{file}?lines=true"]
+        curl = [
+            "curl",
+            "-sSf",
+            "-K-",
+            "-H",
+            "Idempotency-Key: last",
+            "-d",
+            lines[8],
+            f"{node['http']}{file}?lines=true",
+        ]
         subprocess.run(curl, input=key.encode(), check=True, capture_output=True)
     assert call("GET", file).content == b"\n".join(lines) + b"\n"
     assert call("POST", "/v1/run", data=f'SELECT SUM(n) AS n FROM "/{bucket}/app.json"').json() == {"n": 36}
@@ -98,9 +117,12 @@ def test_a_bad_request_names_its_cause_and_stores_nothing(swarm, call, bucket):
         (400, "cannot be read", "", packed[:-5], {"Content-Encoding": "gzip"}),
         (400, "cannot be read", "", packed + b"junk", {"Content-Encoding": "gzip"}),
         (415, "gzip or zstd", "", b"x", {"Content-Encoding": "br"}),
+        (415, "send JSON", "?lines=true", b"\x90", {"Content-Type": "application/msgpack"}),
         (400, "no JSON", "?lines=true", b'[{"a": 1}, {', {"Content-Type": "application/json"}),
         (400, "unknown field `line`", "?line=true", b"x", {}),
         (400, "duration", "?ttl=soon", b"x", {}),
+        (400, "content-range", "", b"x", {"Content-Range": "bytes 4-4/5"}),
+        (403, "another site", "", b"x", {"Origin": "http://127.0.0.1:1"}),
         (403, "another site", "", b"x", {"Sec-Fetch-Site": "cross-site"}),
     ]:
         assert cause in call("POST", file + query, status, data=body, headers=headers).json()["error"]["message"]
@@ -122,10 +144,12 @@ def test_a_script_answers_in_each_format(swarm, call, bucket):
     assert json.loads(run("table"))["rows"] == [["10", "it's"], ["20", "it's"]]
     assert call("POST", "/v1/run?format=table", data="SELECT * FROM range(1001)").json()["truncated"]
 
-    swarm.put(f"/{bucket}/a.csv", b"n\n1\n2,3\n")
+    swarm.put(f"/{bucket}/a.csv", b"n,m\n1,2\n3,4\n5,6,7\n")
     skipping = call("POST", "/v1/run", data=f"SELECT n FROM \"/{bucket}/a.csv\" USING CsvExtractor(on_error = 'skip')")
     assert "skipped" in skipping.headers["dunlin-warning"]
     assert "line 1" in call("POST", "/v1/run", 400, data="SELEKT").json()["error"]["message"]
+    swollen = {"script": "SELECT " + "@a, " * 10_000 + "1", "params": {"a": "x" * 1_000_000}}
+    assert "too long" in call("POST", "/v1/run", 400, json=swollen).text
     call("POST", "/v1/run", 422, data="SELECT 1 / value FROM range(2)")
 
 
@@ -133,7 +157,9 @@ def test_a_detached_job_is_listed_read_and_cancelled_through_any_node(call):
     job = call("POST", "/v1/run?detach=true", 202, data="SELECT 42 AS n").json()["job"]
     assert call("GET", f"/v1/jobs/{job}/rows", node=1).json() == {"n": 42}
     assert job in [it["id"] for it in call("GET", "/v1/jobs", node=2).json()]
-    endless = call("POST", "/v1/run?detach=true", 202, data="SELECT SUM(value % 7) FROM range(1000000000000)").json()["job"]
+    endless = call("POST", "/v1/run?detach=true", 202, data="SELECT SUM(value % 7) FROM range(1000000000000)").json()[
+        "job"
+    ]
     assert call("DELETE", f"/v1/jobs/{endless}", node=1).json()["state"] == "cancelled"
     assert call("GET", f"/v1/jobs/{endless}").json()["state"] == "cancelled"
 

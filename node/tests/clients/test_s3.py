@@ -8,7 +8,8 @@ from datetime import timedelta
 import pytest
 import requests
 from botocore.exceptions import ClientError
-from harness import MIB, body_of, keys_in, noise, refused
+
+from harness import MIB, body_of, eventually, keys_in, noise, refused
 from signing import Signed
 
 
@@ -41,6 +42,24 @@ def test_an_etag_changes_with_the_bytes_and_is_an_md5_only_where_that_is_true(sw
         assert "ChecksumCRC32" not in head and head["Metadata"] == {"k": "v"}
         tags.append(head["ETag"])
     assert body_of(s3, bucket, "log", Range="bytes=0-1") == b"bc"
+    for name in "ab":
+        swarm.put(f"/{bucket}/{name}", name.encode())
+    assert len({it["ETag"] for it in s3.list_objects_v2(Bucket=bucket)["Contents"]}) == 3
+
+
+@pytest.mark.parametrize("more", [{}, {"ChecksumAlgorithm": "SHA1"}])
+def test_a_copy_onto_itself_loses_no_append(swarm, s3, bucket, more):
+    s3.put_object(Bucket=bucket, Key="log")
+    with ThreadPoolExecutor(1) as pool:
+        appends = [pool.submit(swarm.http, "POST", f"/v1/files/{bucket}/log", 1, data=b"x") for _ in range(50)]
+        while not appends[-1].done():
+            try:
+                s3.copy_object(
+                    Bucket=bucket, Key="log", CopySource=f"{bucket}/log", MetadataDirective="REPLACE", **more
+                )
+            except ClientError as error:
+                assert error.response["Error"]["Code"] == "ConditionalRequestConflict"
+    assert body_of(s3, bucket, "log") == b"x" * 50
 
 
 def test_a_folder_is_a_bucket_and_stays_one_until_it_is_deleted(swarm, s3):
@@ -133,7 +152,12 @@ def test_ranges_and_conditional_reads(s3, bucket):
 
 
 def test_metadata_headers_and_tags_are_kept_copied_and_replaced(swarm, s3, bucket):
-    headers = {"ContentType": "text/csv", "CacheControl": "no-cache", "ContentEncoding": "gzip", "Metadata": {"big": "x" * 1900}}
+    headers = {
+        "ContentType": "text/csv",
+        "CacheControl": "no-cache",
+        "ContentEncoding": "gzip",
+        "Metadata": {"big": "x" * 1900},
+    }
     tag = s3.put_object(Bucket=bucket, Key="a", Body=b"x", Tagging="team=a%20b", **headers)["ETag"]
     s3.copy_object(Bucket=bucket, Key="b", CopySource=f"{bucket}/a")
     assert headers.items() <= swarm.s3(1).head_object(Bucket=bucket, Key="b").items()
@@ -161,7 +185,9 @@ def test_deletes_singly_in_batches_and_on_condition(swarm, s3, bucket):
     assert keys_in(s3, bucket) == ["a", "b", "c"]
 
     s3.delete_object(Bucket=bucket, Key="a", IfMatch=md5_tag(b"a"))
-    answer = s3.delete_objects(Bucket=bucket, Delete={"Objects": [{"Key": "b"}, {"Key": "absent"}, {"Key": "c", "Size": 9}]})
+    answer = s3.delete_objects(
+        Bucket=bucket, Delete={"Objects": [{"Key": "b"}, {"Key": "absent"}, {"Key": "c", "Size": 9}]}
+    )
     assert [it["Key"] for it in answer["Deleted"]] == ["b", "absent"]
     assert [(it["Key"], it["Code"]) for it in answer["Errors"]] == [("c", "PreconditionFailed")]
     assert keys_in(s3, bucket) == ["c"]
@@ -192,7 +218,9 @@ def test_a_presigned_url_does_what_was_signed_and_no_more(swarm, s3, bucket, ver
     answer = requests.get(url("get_object", ResponseContentType="text/csv"))
     assert (answer.content, answer.headers["content-type"]) == (b"secret", "text/csv")
     assert requests.get(url("get_object").replace("/a?", "/b?")).status_code == 403
-    assert requests.get(url("get_object", seconds=-1)).status_code in (400, 403)
+    assert requests.get(url("get_object") + "&tagging&tagging").status_code in (400, 403)
+    brief = url("get_object", seconds=1)
+    eventually("it has expired", lambda: requests.get(brief).status_code == 403)
     assert requests.put(url("put_object", "b"), headers={"x-amz-copy-source": f"{bucket}/a"}).status_code == 403
     assert keys_in(s3, bucket) == ["a"]
 
@@ -224,6 +252,20 @@ def test_what_is_not_supported_says_so_and_changes_nothing(swarm, s3, bucket):
         with refused("NotImplemented"):
             call()
     url = f"{swarm.nodes[0]['s3']}/{bucket}"
-    assert Signed(swarm.key, "PUT", f"{url}/a?somethingNew").send().status_code == 501
+    for method, rest, headers in [
+        ("PUT", "/a?somethingNew", {}),
+        ("PUT", "/a?uploadId=1", {}),
+        ("DELETE", "/a?uploadid=1", {}),
+        ("DELETE", "?versioning", {}),
+        ("PUT", "/a", {"Content-Range": "bytes 4-4/5"}),
+        ("PUT", "/b", {"x-amz-copy-source": f"{bucket}/a", "x-amz-write-offset-bytes": "4"}),
+        ("DELETE", "/a", {"If-None-Match": "*"}),
+    ]:
+        assert Signed(swarm.key, method, url + rest, headers).send().status_code == 501, (rest, headers)
     assert requests.post(url, files={"file": b"x"}, data={"key": "a"}).status_code == 501
     assert (keys_in(s3, bucket), body_of(s3, bucket, "a")) == (["a"], b"kept")
+
+
+def test_a_connection_ends_after_an_empty_body_that_expected_to_be_asked_for(swarm, bucket):
+    answer = Signed(swarm.key, "PUT", f"{swarm.nodes[0]['s3']}/{bucket}/a", {"Expect": "100-continue"}).send()
+    assert (answer.status_code, answer.headers["connection"]) == (200, "close")

@@ -6,6 +6,7 @@ import zlib
 
 import pytest
 from awscrt import checksums
+
 from harness import MIB, body_of, keys_in, noise, refused
 from signing import EMPTY, Signed
 
@@ -31,7 +32,9 @@ def framed(swarm, bucket, framing, algorithm=None, summed=DATA, data=DATA, chunk
     headers = {"Content-Encoding": "aws-chunked", "x-amz-decoded-content-length": str(len(data))}
     if algorithm:
         headers["x-amz-trailer"] = f"x-amz-checksum-{algorithm.lower()}"
-    request = Signed(swarm.key, "PUT", f"{swarm.nodes[0]['s3']}/{bucket}/a", headers, framing + WITH_TRAILER * bool(algorithm))
+    request = Signed(
+        swarm.key, "PUT", f"{swarm.nodes[0]['s3']}/{bucket}/a", headers, framing + WITH_TRAILER * bool(algorithm)
+    )
     chunks = []
     for chunk in [data[at : at + chunk_bytes] for at in range(0, len(data), chunk_bytes)] + [b""]:
         line = f"{len(chunk):x}"
@@ -40,7 +43,9 @@ def framed(swarm, bucket, framing, algorithm=None, summed=DATA, data=DATA, chunk
         chunks.append(f"{line}\r\n".encode() + chunk + b"\r\n" * bool(chunk))
     lines = [f"{headers['x-amz-trailer']}:{checksum(algorithm, summed)}"] if algorithm else []
     if lines and framing == SIGNED:
-        lines.append("x-amz-trailer-signature:" + request.chain("TRAILER", hashlib.sha256(f"{lines[0]}\n".encode()).hexdigest()))
+        lines.append(
+            "x-amz-trailer-signature:" + request.chain("TRAILER", hashlib.sha256(f"{lines[0]}\n".encode()).hexdigest())
+        )
     chunks[-1] += "".join(f"{line}\r\n" for line in [*lines, ""]).encode()
     return request, chunks
 
@@ -71,12 +76,13 @@ def test_a1_signed_chunks_cannot_be_changed_or_left_out(swarm, s3, bucket):
     assert body_of(s3, bucket, "a") == DATA
 
 
-def test_a_chunk_is_held_whole_and_so_has_a_limit(swarm, s3, bucket):
-    data = bytes(20 * MIB)
-    request, chunks = framed(swarm, bucket, UNSIGNED, "CRC32", data, data, chunk_bytes=len(data))
+def test_only_a_signed_chunk_is_held_whole_and_so_has_a_limit(swarm, s3, bucket):
+    data = noise("one chunk", 20 * MIB)
+    request, chunks = framed(swarm, bucket, SIGNED, "CRC32", data, data, chunk_bytes=len(data))
     assert "EntityTooLarge" in request.send(b"".join(chunks)).text
-    request, chunks = framed(swarm, bucket, UNSIGNED, "CRC32", data, data, chunk_bytes=16 * MIB)
+    request, chunks = framed(swarm, bucket, UNSIGNED, "CRC32", data, data, chunk_bytes=len(data))
     assert request.send(b"".join(chunks)).status_code == 200
+    assert body_of(s3, bucket, "a") == data
 
 
 @pytest.mark.parametrize("algorithm", SUMS)
@@ -86,7 +92,9 @@ def test_a_checksum_in_a_header_is_checked_and_kept(s3, bucket, algorithm):
         s3.put_object(**it, Body=DATA, **{field: checksum(algorithm, b"other")})
     assert keys_in(s3, bucket) == []
     assert s3.put_object(**it, Body=DATA, ChecksumAlgorithm=algorithm)[field] == checksum(algorithm, DATA)
-    assert s3.get_object_attributes(**it, ObjectAttributes=["Checksum", "ETag"])["Checksum"][field] == checksum(algorithm, DATA)
+    assert s3.get_object_attributes(**it, ObjectAttributes=["Checksum", "ETag"])["Checksum"][field] == checksum(
+        algorithm, DATA
+    )
 
 
 def test_a_wrong_md5_or_signed_hash_stores_nothing(swarm, s3, bucket):

@@ -4,6 +4,7 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
 from harness import MIB, body_of, eventually, keys_in, noise, refused
 from test_s3_checksums import SUMS, checksum
 
@@ -11,7 +12,11 @@ PARTS = [noise(1, 5 * MIB), noise(2, 5 * MIB + 1), b"the end"]
 
 
 def begin(s3, bucket, key="a", **more):
-    return {"Bucket": bucket, "Key": key, "UploadId": s3.create_multipart_upload(Bucket=bucket, Key=key, **more)["UploadId"]}
+    return {
+        "Bucket": bucket,
+        "Key": key,
+        "UploadId": s3.create_multipart_upload(Bucket=bucket, Key=key, **more)["UploadId"],
+    }
 
 
 def upload(clients, it, parts, **more):
@@ -19,7 +24,9 @@ def upload(clients, it, parts, **more):
     listed = []
     for number, part in enumerate(parts, 1):
         answer = clients[number % len(clients)].upload_part(**it, PartNumber=number, Body=part, **more)
-        listed.append({"PartNumber": number, **{name: answer[name] for name in answer if name.startswith(("ETag", "Checksum"))}})
+        listed.append(
+            {"PartNumber": number, **{name: answer[name] for name in answer if name.startswith(("ETag", "Checksum"))}}
+        )
     return {"MultipartUpload": {"Parts": listed}}
 
 
@@ -116,7 +123,9 @@ def test_a_wrong_completion_leaves_the_upload_as_it_was(s3, bucket):
     assert body_of(s3, bucket, "a") == b"two"
 
 
-@pytest.mark.parametrize(("algorithm", "kind"), [("CRC32", "FULL_OBJECT"), ("CRC64NVME", "FULL_OBJECT"), ("SHA256", "COMPOSITE")])
+@pytest.mark.parametrize(
+    ("algorithm", "kind"), [("CRC32", "FULL_OBJECT"), ("CRC64NVME", "FULL_OBJECT"), ("SHA256", "COMPOSITE")]
+)
 def test_the_checksum_of_an_upload_is_that_of_aws(s3, bucket, algorithm, kind):
     it, field = begin(s3, bucket, ChecksumAlgorithm=algorithm, ChecksumType=kind), f"Checksum{algorithm}"
     parts = upload([s3], it, PARTS[1:], ChecksumAlgorithm=algorithm)
@@ -131,11 +140,17 @@ def test_the_checksum_of_an_upload_is_that_of_aws(s3, bucket, algorithm, kind):
 
 def test_uploads_are_listed_in_pages_and_parts_can_be_copied(s3, bucket):
     uploads = [begin(s3, bucket, key) for key in ["a", "a", "d/1", "d/2", "e"]]
-    pages = s3.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Delimiter="/", PaginationConfig={"PageSize": 1})
-    listed = [it.get("UploadId") or it["Prefix"] for page in pages for it in page.get("Uploads") or page["CommonPrefixes"]]
+    pages = s3.get_paginator("list_multipart_uploads").paginate(
+        Bucket=bucket, Delimiter="/", PaginationConfig={"PageSize": 1}
+    )
+    listed = [
+        it.get("UploadId") or it["Prefix"] for page in pages for it in page.get("Uploads") or page["CommonPrefixes"]
+    ]
     assert listed == [uploads[0]["UploadId"], uploads[1]["UploadId"], "d/", uploads[4]["UploadId"]]
 
     s3.put_object(Bucket=bucket, Key="source", Body=b"0123456789")
     copied = s3.upload_part_copy(**uploads[0], PartNumber=7, CopySource=f"{bucket}/source", CopySourceRange="bytes=2-4")
-    s3.complete_multipart_upload(**uploads[0], MultipartUpload={"Parts": [{"PartNumber": 7, "ETag": copied["CopyPartResult"]["ETag"]}]})
+    s3.complete_multipart_upload(
+        **uploads[0], MultipartUpload={"Parts": [{"PartNumber": 7, "ETag": copied["CopyPartResult"]["ETag"]}]}
+    )
     assert body_of(s3, bucket, "a") == b"234"

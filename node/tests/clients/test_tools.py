@@ -7,13 +7,19 @@ import sys
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pytest
-from harness import MIB, keys_in, noise
 from pyarrow import fs
+
+from harness import MIB, keys_in, noise
 
 
 @pytest.fixture
 def tree(tmp_path):
-    files = {"empty": b"", "a b+c%.txt": b"odd", "Ünï/deep/er.log": b"line\n" * 1000, "large.bin": noise("large", 21 * MIB)}
+    files = {
+        "empty": b"",
+        "a b+c%.txt": b"odd",
+        "Ünï/deep/er.log": b"line\n" * 1000,
+        "large.bin": noise("large", 21 * MIB),
+    }
     for name, data in {**files, **{f"many/{n}": bytes([n]) for n in range(30)}}.items():
         (tmp_path / "tree" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "tree" / name).write_bytes(data)
@@ -25,7 +31,7 @@ def contents(folder):
 
 
 def run(command, **variables):
-    ran = subprocess.run(list(map(str, command)), env={**os.environ, **variables}, capture_output=True, text=True)
+    ran = subprocess.run(list(map(str, command)), env={**os.environ, **variables}, capture_output=True, text=True, check=False)
     assert ran.returncode == 0, ran.stderr
     return ran.stdout + ran.stderr
 
@@ -81,7 +87,9 @@ def test_pyarrow_writes_a_dataset_that_it_and_sql_read(swarm, s3, bucket):
         return fs.S3FileSystem(endpoint_override=swarm.nodes[node]["s3"], region="us-east-1", **key)
 
     table = pa.table({"n": range(3000), "day": [f"d{n % 3}" for n in range(3000)]})
-    ds.write_dataset(table, f"{bucket}/t", format="parquet", partitioning=["day"], partitioning_flavor="hive", filesystem=files(0))
+    ds.write_dataset(
+        table, f"{bucket}/t", format="parquet", partitioning=["day"], partitioning_flavor="hive", filesystem=files(0)
+    )
     dataset = ds.dataset(f"{bucket}/t", partitioning="hive", filesystem=files(1))
     assert dataset.to_table().sort_by("n").equals(table)
     assert dataset.count_rows(filter=(ds.field("day") == "d1") & (ds.field("n") < 30)) == 10

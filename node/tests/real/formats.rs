@@ -159,6 +159,8 @@ fn many_files_make_one_table_and_no_header_becomes_a_row() {
     // F9.
     swarm.put("wide.csv", "a,b\n1,2,3\n4,5,6\n");
     swarm.sql("FROM 'wide.csv'").fails(1, "/wide.csv, line 2: it has 3 cells");
+    swarm.put("narrow.csv", "name\nBob\nSmith, J\n");
+    swarm.sql("FROM 'narrow.csv'").fails(1, "/narrow.csv, line 3: it has 2 cells");
 }
 
 /// F7.

@@ -8,11 +8,12 @@
 //! A block is 128 KiB of data, compressed by zstd where that saves an eighth. So a range is
 //! verified and inflated without the rest, and a holder can verify without inflating.
 
-use std::ops::Range;
+use std::{io::Cursor, ops::Range};
 
 use bytes::Bytes;
 use dunlin_gossip::codec;
 use serde::{Deserialize, Serialize};
+use zstd::bulk::{Compressor, Decompressor};
 
 use super::{ExtentId, MAX_EXTENT_BYTES, Owner};
 
@@ -45,10 +46,14 @@ pub fn encode(id: ExtentId, owner: Owner, data: &[u8]) -> Bytes {
     // The header's size depends on the blocks', so it is written last, into room left for it.
     let mut bytes = Vec::with_capacity(MAX_HEADER_BYTES + data.len());
     bytes.resize(MAX_HEADER_BYTES, 0);
-    let mut blocks = Vec::new();
+    let (mut blocks, mut packer) = (Vec::new(), None);
     for plain in data.chunks(BLOCK_BYTES) {
         let worth_trying = plain.len() >= 512;
-        let packed = worth_trying.then(|| zstd::bulk::compress(plain, ZSTD_LEVEL).ok()).flatten();
+        if worth_trying && packer.is_none() {
+            packer = Compressor::new(ZSTD_LEVEL).ok();
+        }
+        let packed =
+            packer.as_mut().filter(|_| worth_trying).and_then(|it| it.compress(plain).ok());
         let packed = packed.filter(|packed| packed.len() <= plain.len() - plain.len() / 8);
         let stored = packed.as_deref().unwrap_or(plain);
         let hash = blake3::hash(stored).into();
@@ -83,11 +88,14 @@ pub fn decode(id: ExtentId, excerpt: &Bytes, range: Range<u32>) -> Result<Bytes,
     let plain_bytes = (touched.end * BLOCK_BYTES).min(header.data_bytes as usize) - first_byte;
 
     let plain = if blocks.iter().any(|(block, _)| block.is_compressed) {
-        let mut plain = vec![0; plain_bytes];
-        for ((block, stored), room) in blocks.into_iter().zip(plain.chunks_mut(BLOCK_BYTES)) {
+        let (mut plain, mut unpacker) = (Vec::with_capacity(plain_bytes), Decompressor::default());
+        for (block, stored) in blocks {
+            let (start, expected) = (plain.len(), BLOCK_BYTES.min(plain_bytes - plain.len()));
+            let mut end = Cursor::new(&mut plain);
+            end.set_position(start as u64);
             if !block.is_compressed {
-                room.copy_from_slice(stored);
-            } else if zstd::bulk::decompress_to_buffer(stored, room).ok() != Some(room.len()) {
+                plain.extend_from_slice(stored);
+            } else if unpacker.decompress_to_buffer(stored, &mut end).ok() != Some(expected) {
                 return Err(Damage("a block does not inflate"));
             }
         }

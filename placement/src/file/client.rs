@@ -15,7 +15,7 @@ use super::{
     label::Label,
     ledger::ReceiptId,
     listing,
-    operation::{Change, Content, Operation, Outcome, Parcel, Refused, Upkeep},
+    operation::{Change, Content, Operation, Outcome, Parcel, Refused, Touch, Upkeep},
     pages::Pages,
     route::{self, Latency},
     stale, upload, watch,
@@ -193,14 +193,14 @@ impl Files {
         self.change(path, Change::Append { payload, condition, name: None, parcel: None }).await
     }
 
-    /// Replaces the file's label. That raises its version, and leaves its time as it was.
     pub async fn relabel(
         &self,
         path: &FilePath,
         label: Bytes,
         condition: Condition,
+        touch: Touch,
     ) -> Result<Written> {
-        self.change(path, Change::Relabel(Label::new(label)?, condition)).await
+        self.change(path, Change::Relabel(Label::new(label)?, condition, touch)).await
     }
 
     pub async fn seal(&self, path: &FilePath) -> Result<Written> {

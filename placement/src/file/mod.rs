@@ -32,7 +32,7 @@ pub use self::{
     lease::Pin,
     listing::{Listed, Listing},
     manifest::Piece,
-    operation::{Attributes, Condition, Name, Payload, Written},
+    operation::{Attributes, Condition, Name, Payload, Touch, Written},
     snapshot::{Part, Placed, Snapshot},
     upload::{Cut, Upload},
 };

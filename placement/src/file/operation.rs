@@ -27,9 +27,16 @@ pub enum Change {
     Append { payload: Payload, condition: Condition, name: Option<Name>, parcel: Option<Parcel> },
     Seal,
     Remove(Condition),
-    Relabel(Label, Condition),
+    Relabel(Label, Condition, Touch),
     Trim { before: u64 },
     Upkeep(Upkeep),
+}
+
+/// Whether a new label counts as a modification. It raises the version either way.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Touch {
+    KeepTime,
+    SetTime,
 }
 
 /// An id that the user chose, so that separate calls land once too.

@@ -8,7 +8,7 @@ use super::{
     Attributes, Condition, Written,
     head::{File, Head},
     ledger::{Receipt, ReceiptId},
-    operation::{Change, Merge, Name, Operation, Outcome, Parcel, Refused, Stored, Upkeep},
+    operation::{Change, Merge, Name, Operation, Outcome, Parcel, Refused, Stored, Touch, Upkeep},
     pages::Pages,
 };
 use crate::{
@@ -50,7 +50,7 @@ impl Head {
                 Change::Seal | Change::Remove(_) | Change::Relabel(..) | Change::Trim { .. },
                 None,
             ) => Err(Refused::NotFound),
-            (Change::Remove(condition) | Change::Relabel(_, condition), _) => {
+            (Change::Remove(condition) | Change::Relabel(_, condition, _), _) => {
                 self.meets(*condition)
             }
             (Change::Trim { before }, Some(file)) if *before > file.size() => {
@@ -218,7 +218,7 @@ impl Head {
         let (offset, length) = (file.size(), content.manifest.length());
         let bytes_before = file.start..offset;
         let is_a_write = match *change {
-            Change::Relabel(ref label, _) => {
+            Change::Relabel(ref label, ..) => {
                 file.label = label.clone();
                 true
             }
@@ -238,7 +238,7 @@ impl Head {
             file.fingerprint = change.payload().filter(|_| is_new).and_then(|it| it.fingerprint);
         }
         self.version.0 += u64::from(is_a_write);
-        if is_a_write && !matches!(change, Change::Relabel(..)) {
+        if is_a_write && !matches!(change, Change::Relabel(.., Touch::KeepTime)) {
             file.modified = now;
         }
         self.file.take_if(|_| matches!(change, Change::Remove(_)));

@@ -245,7 +245,13 @@ fn a_large_label_is_paged_and_outlasts_the_fingerprint() {
     bench.make(Change::Put { payload, condition: Condition::Always }).unwrap();
     let created = bench.head.summary().unwrap();
     bench.pass(HOUR);
-    bench.make(Change::Relabel(Label::new(label.clone()).unwrap(), Condition::Always)).unwrap();
+    bench
+        .make(Change::Relabel(
+            Label::new(label.clone()).unwrap(),
+            Condition::Always,
+            Touch::KeepTime,
+        ))
+        .unwrap();
     let relabelled = bench.head.summary().unwrap();
     assert_eq!((relabelled.fingerprint, relabelled.modified), (fingerprint, created.modified));
     assert!(bench.head.to_value(0).body.len() < 1000);

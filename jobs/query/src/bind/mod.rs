@@ -69,6 +69,7 @@ struct Binder {
     /// By their ids.
     tables: Vec<Arc<FileTable>>,
     imports: usize,
+    variable_bytes: usize,
     abilities: Option<BTreeMap<NodeId, Abilities>>,
     able: Option<BTreeSet<NodeId>>,
     types: BTreeMap<String, DataType>,
@@ -103,6 +104,7 @@ pub async fn bind(
         depths,
         tables: Vec::new(),
         imports: 0,
+        variable_bytes: 0,
         abilities,
         able,
         types,
@@ -216,7 +218,7 @@ impl<'a> Scope<'a> {
                 .collect();
             let statement = self
                 .variables
-                .bind(tokens)
+                .bind(tokens, &mut self.binder.variable_bytes)
                 .and_then(Statement::parse)
                 .map_err(|mistake| self.blame(mistake))?;
             self.statement(at, statement).await.map_err(|error| self.place(at, error))?;

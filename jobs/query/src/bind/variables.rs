@@ -15,6 +15,8 @@ use crate::{
     script::{Mistake, is_word},
 };
 
+const MAX_SPENT_BYTES: usize = 32 << 20;
+
 /// What becomes of a `$1` that has no value.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Unbound {
@@ -136,7 +138,12 @@ impl Variables {
     }
 
     /// The tokens of one statement, with each variable's value in its place.
-    pub fn bind(&mut self, tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpan>, Mistake> {
+    /// `spent_bytes` counts what all the variables of a script and its imports have added to it.
+    pub fn bind(
+        &mut self,
+        tokens: Vec<TokenWithSpan>,
+        spent_bytes: &mut usize,
+    ) -> Result<Vec<TokenWithSpan>, Mistake> {
         let mut bound = Vec::<TokenWithSpan>::new();
         for TokenWithSpan { token, span } in tokens {
             let name = match &token {
@@ -147,6 +154,7 @@ impl Variables {
                 }
                 _ => None,
             };
+            let is_variable = name.is_some();
             let value =
                 match name.map(|name| (name, self.declared.get(&name.to_lowercase()).cloned())) {
                     None => Ok(vec![token]),
@@ -164,13 +172,16 @@ impl Variables {
                     },
                 };
             let value = value.map_err(|cause| Mistake::new(span.start, cause))?;
-            bound.extend(value.into_iter().map(|token| TokenWithSpan { token, span }));
-            if bound.len() > crate::script::MAX_SCRIPT_BYTES {
-                return Err(Mistake::new(
-                    span.start,
-                    "with its variables the statement is too long",
-                ));
+            if is_variable {
+                *spent_bytes += value
+                    .iter()
+                    .map(|token| size_of::<TokenWithSpan>() + token.to_string().len())
+                    .sum::<usize>();
             }
+            if *spent_bytes > MAX_SPENT_BYTES {
+                return Err(Mistake::new(span.start, "with its variables the script is too long"));
+            }
+            bound.extend(value.into_iter().map(|token| TokenWithSpan { token, span }));
         }
         Ok(bound)
     }

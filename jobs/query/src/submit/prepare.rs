@@ -19,6 +19,7 @@ pub struct Prepared {
     pub schema: SchemaRef,
     /// The types that `$1`, `$2`… are compared with, or else text.
     pub parameters: Vec<DataType>,
+    pub has_outputs: bool,
 }
 
 /// The request need not give values to its variables.
@@ -29,7 +30,7 @@ pub async fn prepare(store: &Store, request: Request) -> Result<Prepared, Error>
         let outline = text.outline().map_err(|mistake| text.blame(mistake))?;
         let lacks_values = request.params.is_empty() && outline.has_variables();
         let mut parameters = vec![DataType::Utf8; outline.placeholders];
-        let mut schema = Schema::empty().into();
+        let (mut schema, mut has_outputs) = (Schema::empty().into(), false);
         match bind::bind(
             origin,
             request,
@@ -43,6 +44,7 @@ pub async fn prepare(store: &Store, request: Request) -> Result<Prepared, Error>
                 {
                     known.inspect(|&known| parameter.clone_from(known));
                 }
+                has_outputs = bound.deliveries.iter().any(|it| !it.targets().is_empty());
                 if let Some(last) = bound.deliveries.last() {
                     schema = match last.purpose {
                         Purpose::Rows(_) => last.rowset.schema.clone(),
@@ -55,7 +57,7 @@ pub async fn prepare(store: &Store, request: Request) -> Result<Prepared, Error>
             Err(Error::Script(_) | Error::Failed(_)) if lacks_values => {}
             Err(error) => return Err(error),
         }
-        Ok(Prepared { schema, parameters })
+        Ok(Prepared { schema, parameters, has_outputs })
     })
     .await?
 }

@@ -4,6 +4,7 @@
 //! takes either, neither needs closing, and whoever sends one is held to their own key.
 
 mod metadata;
+mod parameters;
 mod statement;
 
 use std::sync::Arc;
@@ -186,4 +187,8 @@ service! {
 
 fn internal(error: impl std::fmt::Display) -> Status {
     Status::internal(error.to_string())
+}
+
+fn invalid(error: impl std::fmt::Display) -> Status {
+    Status::invalid_argument(error.to_string())
 }

@@ -4,19 +4,14 @@ use std::sync::Arc;
 
 use arrow::{
     array::{RecordBatch, RecordBatchOptions},
-    compute::{cast, concat_batches},
+    compute::cast,
     datatypes::{DataType, Field, FieldRef, Schema, SchemaRef},
     error::ArrowError,
-    ipc::{
-        reader::StreamReader,
-        writer::{IpcWriteOptions, StreamWriter},
-    },
+    ipc::writer::IpcWriteOptions,
 };
 use arrow_flight::{
     FlightDescriptor, FlightEndpoint, FlightInfo, IpcMessage, SchemaAsIpc, Ticket,
-    decode::FlightRecordBatchStream,
     encode::FlightDataEncoderBuilder,
-    error::FlightError,
     sql::{
         ActionCreatePreparedStatementResult, ProstMessageExt, TicketStatementQuery,
         server::PeekableFlightDataStream,
@@ -29,24 +24,16 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 use tonic::{Response, Status};
 
-use super::{Calls, Data, Reply, internal, status};
+use super::{Calls, Data, Reply, internal, invalid, parameters::Parameters, status};
 use crate::{Answer, Script, error::Doing, gateway::room::Place};
 
-/// They travel in the handle.
-const MAX_PARAMETER_BYTES: usize = 1 << 20;
-const MAX_PARAMETER_ROWS: usize = 1000;
 /// How Flight SQL says that it does not know how many rows were changed.
 const UNKNOWN_COUNT: i64 = -1;
 
 #[derive(Serialize, Deserialize)]
 pub struct Statement {
     text: String,
-    /// An Arrow stream of one batch.
-    parameters: Option<Bytes>,
-}
-
-fn invalid(error: impl std::fmt::Display) -> Status {
-    Status::invalid_argument(error.to_string())
+    parameters: Parameters,
 }
 
 /// Java's Arrow has no views, and a plan may learn more of nulls than was known when it was described.
@@ -97,7 +84,7 @@ pub fn info(
 
 impl Statement {
     pub fn new(text: String) -> Self {
-        Self { text, parameters: None }
+        Self { text, parameters: Parameters::default() }
     }
 
     pub fn of_handle(handle: &[u8]) -> Result<Self, Status> {
@@ -109,77 +96,32 @@ impl Statement {
         codec::encode(self)
     }
 
-    pub async fn bind(self, data: PeekableFlightDataStream) -> Result<Self, Status> {
-        // The message that names the statement may have nothing else.
-        let data = data
-            .try_filter(|it| std::future::ready(!it.data_header.is_empty()))
-            .map_err(FlightError::from);
-        let (mut stream, mut batches, mut bytes, mut rows) =
-            (FlightRecordBatchStream::new_from_flight_data(data), Vec::new(), 0, 0);
-        while let Some(batch) = stream.try_next().await.map_err(invalid)? {
-            let sizes = batch
-                .columns()
-                .iter()
-                .map(|it| it.to_data().get_slice_memory_size().unwrap_or(MAX_PARAMETER_BYTES));
-            (bytes, rows) = (bytes + sizes.sum::<usize>(), rows + batch.num_rows());
-            if bytes > MAX_PARAMETER_BYTES || rows > MAX_PARAMETER_ROWS {
-                return Err(invalid(format!(
-                    "parameters are at most {MAX_PARAMETER_ROWS} rows and 1 MiB"
-                )));
-            }
-            batches.extend((batch.num_rows() > 0 && batch.num_columns() > 0).then_some(batch));
-        }
-        let encode = |schema: SchemaRef| {
-            let mut writer = StreamWriter::try_new(Vec::new(), &schema)?;
-            writer.write(&concat_batches(&schema, &batches)?)?;
-            writer.into_inner().map(Bytes::from)
-        };
-        Ok(Self {
-            parameters: batches
-                .first()
-                .map(|first| encode(first.schema()))
-                .transpose()
-                .map_err(invalid)?,
-            ..self
-        })
+    pub async fn bind(self, messages: PeekableFlightDataStream) -> Result<Self, Status> {
+        Ok(Self { parameters: Parameters::receive(messages).await?, ..self })
     }
 
     /// One for each row of parameters. They go by position if the script has `?` or `$1`, and else
     /// by the names of their columns.
-    fn scripts(&self) -> Result<Vec<Script>, Status> {
-        let bare = Script::new(&self.text);
-        let Some(parameters) = &self.parameters else { return Ok(vec![bare]) };
-        let batch = StreamReader::try_new(&parameters[..], None)
-            .and_then(|mut it| it.next().transpose())
-            .map_err(invalid)?;
-        let batch = batch
-            .filter(|it| it.num_rows() <= MAX_PARAMETER_ROWS)
-            .ok_or_else(|| invalid("the handle's parameters are garbled"))?;
-        let by_position = dunlin_query::has_placeholders(&self.text);
-        let script = |row| {
-            (1..).zip(batch.schema_ref().fields()).zip(batch.columns()).fold(
-                bare.clone(),
-                |script, ((position, field), column)| {
-                    script.value(
-                        if by_position {
-                            usize::to_string(&position)
-                        } else {
-                            field.name().clone()
-                        },
-                        column.slice(row, 1),
-                    )
-                },
-            )
+    async fn scripts(&self) -> Result<impl Iterator<Item = Script>, Status> {
+        let (rows, by_position) =
+            (self.parameters.rows().await?, dunlin_query::has_placeholders(&self.text));
+        let bare = rows.is_empty().then(|| Script::new(&self.text));
+        let script = move |row: RecordBatch| {
+            let columns = (1_usize..).zip(row.schema_ref().fields()).zip(row.columns());
+            columns.fold(Script::new(&self.text), |script, ((position, field), value)| {
+                script.value(
+                    if by_position { position.to_string() } else { field.name().clone() },
+                    value.clone(),
+                )
+            })
         };
-        Ok((0..batch.num_rows()).map(script).collect())
+        Ok(rows.into_iter().map(script).chain(bare))
     }
 
-    fn only_script(&self) -> Result<Script, Status> {
-        let [only] = self
-            .scripts()?
-            .try_into()
-            .map_err(|_| invalid("a query takes one row of parameters"))?;
-        Ok(only)
+    async fn only_script(&self) -> Result<Script, Status> {
+        let mut scripts = self.scripts().await?;
+        let only = scripts.next().filter(|_| scripts.next().is_none());
+        only.ok_or_else(|| invalid("a query takes one row of parameters"))
     }
 }
 
@@ -190,7 +132,7 @@ impl Calls {
 
     async fn describe(&self, statement: &Statement) -> Result<dunlin_query::Prepared, Status> {
         let _place = self.turn().await?;
-        self.peer.prepare(statement.only_script()?).await.map_err(status)
+        self.peer.prepare(statement.only_script().await?).await.map_err(status)
     }
 
     async fn run(&self, script: Script) -> Result<Answer, Status> {
@@ -221,13 +163,19 @@ impl Calls {
         statement: Statement,
         descriptor: FlightDescriptor,
     ) -> Reply<FlightInfo> {
-        let schema = portable_schema(&self.describe(&statement).await?.schema);
-        info(&schema, TicketStatementQuery { statement_handle: statement.handle() }, descriptor)
+        let prepared = self.describe(&statement).await?;
+        let ticket = TicketStatementQuery { statement_handle: statement.handle() };
+        let mut info = info(&portable_schema(&prepared.schema), ticket, descriptor)?;
+        // Given a schema, ADBC returns before the script has run, and cancels it with its cursor.
+        if prepared.has_outputs {
+            info.get_mut().schema.clear();
+        }
+        Ok(info)
     }
 
     /// Warnings are the `app_metadata` of the first message, a line each.
     pub(super) async fn rows(&self, statement: Statement) -> Reply<Data> {
-        let (place, answer) = (self.turn().await?, self.run(statement.only_script()?).await?);
+        let (place, answer) = (self.turn().await?, self.run(statement.only_script().await?).await?);
         let encoder =
             FlightDataEncoderBuilder::new().with_metadata(answer.warnings().join("\n").into());
         let (schema, batches) = self.shared.rows(answer, place);
@@ -239,7 +187,7 @@ impl Calls {
 
     pub(super) async fn update(&self, statement: Statement) -> Result<i64, Status> {
         let _place = self.turn().await?;
-        for script in statement.scripts()? {
+        for script in statement.scripts().await? {
             self.run(script).await?;
         }
         Ok(UNKNOWN_COUNT)

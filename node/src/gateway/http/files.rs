@@ -117,7 +117,7 @@ pub async fn read(
         Body::empty()
     } else {
         let (files, place) =
-            shared.room.for_transfer(&files, Some(length), 1).await.doing("read the file")?;
+            shared.room.for_transfer(&files, Some(length)).await.doing("read the file")?;
         Body::from_stream(shared.download(Reader { files, ..reader }.bytes(bytes), place).await?)
     };
     let response = response

@@ -96,14 +96,22 @@ async fn name_operation(route: MatchedPath, request: Request, next: Next) -> Res
     next.run(request).await
 }
 
+/// Over plain HTTP a browser tells only the origin.
+fn is_from_another_site(headers: &http::HeaderMap) -> bool {
+    let origin = files::text(headers, header::ORIGIN).map(|it| it.rsplit('/').next());
+    match files::text(headers, "sec-fetch-site") {
+        Some(site) => site != "same-origin",
+        None => origin.is_some_and(|host| host != files::text(headers, header::HOST)),
+    }
+}
+
 async fn admit(
     State(shared): State<Arc<Shared>>,
     mut request: Request,
     next: Next,
 ) -> Reply<Response> {
     // A browser that was once given a key sends it along with any other site's form.
-    let site = request.headers().get("sec-fetch-site");
-    if !request.method().is_safe() && site.is_some_and(|site| site != "same-origin") {
+    if !request.method().is_safe() && is_from_another_site(request.headers()) {
         return Err(Problem::new(
             StatusCode::FORBIDDEN,
             "denied",

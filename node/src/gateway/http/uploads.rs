@@ -21,19 +21,19 @@ use super::{
     problem::{Problem, Reply},
 };
 use crate::{
-    AppendOptions, Files, PutOptions, Writer, Written,
+    AppendOptions, Consistency, Files, PutOptions, Writer, Written,
     error::Doing,
     gateway::{
         Shared,
-        room::Place,
+        room::{FREE_BYTES, Place},
         visit::{Breach, Visit},
     },
 };
 
 const DECODED_AT_ONCE_BYTES: usize = 64 << 10;
 const MAX_JSON_BYTES: u64 = 16 << 20;
-/// 32 MiB, where the format would let a client ask for gigabytes.
-const MAX_ZSTD_WINDOW_LOG: u32 = 25;
+/// 8 MiB, as RFC 9659 has it for HTTP. The format would let a client ask for gigabytes.
+const MAX_ZSTD_WINDOW_LOG: u32 = 23;
 
 /// A request's body, with its `Content-Encoding` undone.
 pub struct Inflow {
@@ -110,25 +110,42 @@ impl Inflow {
         }
         Ok(last)
     }
-}
 
-/// A key that may not write takes no room from those that may.
-async fn room_for(
-    shared: &Shared,
-    files: Files,
-    path: &str,
-    length: Option<u64>,
-    buffers: usize,
-) -> Reply<(Files, Place)> {
-    let path = files.writable(path)?;
-    Ok(shared
-        .room
-        .for_transfer(&files, length, buffers)
-        .await
-        .doing(format_args!("write {path}"))?)
+    /// Waits for room. It is also held whole so many times over, up to [`MAX_JSON_BYTES`].
+    async fn admit(
+        &mut self,
+        shared: &Shared,
+        files: Files,
+        path: &str,
+        times_held: usize,
+    ) -> Reply<(Files, Place)> {
+        // A key that may not write takes no room from those that may.
+        let path = files.writable(path)?;
+        // Most that come packed are a few lines, and should not wait behind large ones.
+        if self.length.is_none() {
+            let mut front = Vec::new();
+            (&mut self.bytes)
+                .take(FREE_BYTES as u64 + 1)
+                .read_to_end(&mut front)
+                .await
+                .map_err(unreadable)?;
+            self.length = (front.len() <= FREE_BYTES).then_some(front.len() as u64);
+            let rest = std::mem::replace(&mut self.bytes, Box::pin(tokio::io::empty()));
+            self.bytes = Box::pin(io::Cursor::new(front).chain(rest));
+        }
+        let window = self.length.map_or(1 << MAX_ZSTD_WINDOW_LOG, |_| 0);
+        let held = times_held * self.length.unwrap_or(u64::MAX).min(MAX_JSON_BYTES) as usize;
+        let room = shared.room.for_transfer_and(&files, self.length, |_| window + held).await;
+        Ok(room.doing(format_args!("write {path}"))?)
+    }
 }
 
 pub fn condition(headers: &HeaderMap) -> Reply<Condition> {
+    if let Some(name) =
+        ["content-range", "if-unmodified-since"].iter().find(|it| headers.contains_key(**it))
+    {
+        return Err(Problem::invalid(format!("a write takes no header {name}")));
+    }
     let version = |etag: &str| {
         etag.trim().trim_matches('"').parse().ok().map(|it| Condition::IfVersion(Version(it)))
     };
@@ -170,8 +187,8 @@ pub async fn put(
     let options = PutOptions::default().on(condition(request.headers())?);
     let options = query.copies.into_iter().fold(options, PutOptions::copies);
     let options = duration(query.ttl)?.into_iter().fold(options, PutOptions::ttl);
-    let inflow = Inflow::of(request)?;
-    let (files, _place) = room_for(&shared, peer.files(), &path, inflow.length, 1).await?;
+    let mut inflow = Inflow::of(request)?;
+    let (files, _place) = inflow.admit(&shared, peer.files(), &path, 0).await?;
     let mut writer = files.start_put(&path, options).await?;
     inflow.pour(&mut writer, shared.limits.max_body_bytes).await?;
     Ok(Json(writer.finish().await?))
@@ -192,12 +209,15 @@ pub struct AppendQuery {
 fn as_lines(json: &[u8]) -> serde_json::Result<Vec<u8>> {
     let mut lines = Vec::new();
     for value in serde_json::Deserializer::from_slice(json).into_iter::<&RawValue>() {
-        let items: Vec<&RawValue> = match value? {
-            array if array.get().starts_with('[') => serde_json::from_str(array.get())?,
-            other => vec![other],
-        };
-        for item in items {
-            lines.extend(item.get().bytes().filter(|byte| !b"\r\n".contains(byte)).chain([b'\n']));
+        let value = value?.get();
+        let mut rest =
+            value.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(value).trim();
+        while let Some(item) =
+            serde_json::Deserializer::from_str(rest).into_iter::<&RawValue>().next()
+        {
+            let item = item?.get();
+            lines.extend(item.bytes().filter(|byte| !b"\r\n".contains(byte)).chain([b'\n']));
+            rest = rest[item.len()..].trim_start_matches([',', ' ', '\t', '\r', '\n']);
         }
     }
     Ok(lines)
@@ -218,18 +238,18 @@ pub async fn append(
     let options = id.into_iter().fold(AppendOptions::default(), AppendOptions::id);
     let options = query.copies.into_iter().fold(options, AppendOptions::copies);
     let options = duration(query.ttl)?.into_iter().fold(options, AppendOptions::ttl);
-    let is_json = text(headers, header::CONTENT_TYPE).is_some_and(|it| {
-        it.split(';').next().is_some_and(|it| it.trim().eq_ignore_ascii_case("application/json"))
-    });
-    let (inflow, is_held_whole) = (Inflow::of(request)?, query.lines && is_json);
-    let (files, _place) = room_for(
-        &shared,
-        query.consistency.files(&peer),
-        &path,
-        inflow.length,
-        1 + usize::from(is_held_whole),
-    )
-    .await?;
+    let media = text(headers, header::CONTENT_TYPE).and_then(|it| it.split(';').next());
+    let media = media.unwrap_or_default().trim().to_lowercase();
+    if query.lines && media.ends_with("msgpack") {
+        let advice = "MessagePack has no lines: have the shipper send JSON";
+        return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "invalid", advice));
+    }
+    let (mut inflow, is_held_whole) =
+        (Inflow::of(request)?, query.lines && media == "application/json");
+    let files = query.consistency.files(&peer);
+    let times_held =
+        2 * usize::from(is_held_whole) + usize::from(files.consistency == Consistency::Available);
+    let (files, _place) = inflow.admit(&shared, files, &path, times_held).await?;
 
     let mut writer = files.start_append(&path, options).await?;
     if is_held_whole {

@@ -26,11 +26,12 @@ pub fn failed() -> S3Error {
 pub struct Conditions<'a> {
     pub headers: &'a HeaderMap,
     pub prefix: &'a str,
+    pub path: &'a FilePath,
 }
 
 impl<'a> Conditions<'a> {
-    pub fn of(headers: &'a HeaderMap) -> Self {
-        Self { headers, prefix: "" }
+    pub fn on(path: &'a FilePath, headers: &'a HeaderMap) -> Self {
+        Self { headers, prefix: "", path }
     }
 
     fn header(&self, name: &str) -> Option<&str> {
@@ -39,7 +40,7 @@ impl<'a> Conditions<'a> {
 
     /// `None` if there is no such header.
     fn names(&self, header: &str, file: &Summary) -> Option<bool> {
-        let (own, tags) = (etag(file), self.header(header)?.split(',').map(str::trim));
+        let (own, tags) = (etag(self.path, file), self.header(header)?.split(',').map(str::trim));
         let is_own = |tag: ETag| {
             if header == "if-match" { tag.strong_cmp(&own) } else { tag.weak_cmp(&own) }
         };

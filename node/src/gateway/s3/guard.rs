@@ -3,7 +3,7 @@
 //! s3s passes over headers and parameters that it does not know, or hands them on to be overlooked.
 //! A client that asks for encryption must not be told "done", so only what is listed here passes.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use http::{HeaderMap, HeaderValue, Method, Uri, header};
 use s3s::{
@@ -24,11 +24,54 @@ use crate::gateway::{Shared, visit::Visit};
 
 /// After `x-amz-`, with any value.
 const HEADERS: &str = "api-version bypass-governance-retention checksum-algorithm checksum-mode \
-    checksum-type content-sha256 copy-source copy-source-if-match copy-source-if-modified-since \
-    copy-source-if-none-match copy-source-if-unmodified-since copy-source-range date \
-    decoded-content-length if-match-last-modified-time if-match-size max-parts \
-    metadata-directive mp-object-size object-attributes part-number-marker sdk-checksum-algorithm \
-    tagging tagging-directive te trailer user-agent write-offset-bytes";
+    checksum-type content-sha256 date decoded-content-length sdk-checksum-algorithm te trailer user-agent";
+
+const SOURCE: &str = "x-amz-copy-source x-amz-copy-source-if-match x-amz-copy-source-if-modified-since \
+    x-amz-copy-source-if-none-match x-amz-copy-source-if-unmodified-since";
+const CONDITIONS: &str = "if-match if-none-match if-unmodified-since";
+const TRAITS: &str = "x-amz-tagging x-amz-meta-";
+const LISTING: &str = "delimiter encoding-type prefix";
+
+/// The headers and parameters that only some operations heed. One that ends in `-` is a prefix.
+fn heeded_by(operation: &str) -> &'static [&'static str] {
+    match operation {
+        "ListBuckets" => &["bucket-region continuation-token max-buckets prefix"],
+        "GetBucketLocation" => &["location"],
+        "GetBucketVersioning" => &["versioning"],
+        "ListObjects" => &[LISTING, "marker max-keys"],
+        "ListObjectsV2" => {
+            &[LISTING, "continuation-token fetch-owner list-type max-keys start-after"]
+        }
+        "ListObjectVersions" => &[LISTING, "key-marker max-keys version-id-marker versions"],
+        "ListMultipartUploads" => &[LISTING, "key-marker max-uploads upload-id-marker uploads"],
+        "ListParts" => &["max-parts part-number-marker uploadId"],
+        "GetObjectAttributes" => {
+            &["attributes x-amz-max-parts x-amz-object-attributes x-amz-part-number-marker"]
+        }
+        "GetObjectTagging" | "PutObjectTagging" | "DeleteObjectTagging" => &["tagging"],
+        "PutObject" => &[CONDITIONS, TRAITS, "x-amz-write-offset-bytes"],
+        // As in AWS, its directives say whether the traits count.
+        "CopyObject" => {
+            &[CONDITIONS, TRAITS, SOURCE, "x-amz-metadata-directive x-amz-tagging-directive"]
+        }
+        "DeleteObject" => &["if-match x-amz-if-match-last-modified-time x-amz-if-match-size"],
+        "DeleteObjects" => &["delete"],
+        // SDKs send the directives of a copy along when it is made in parts.
+        "CreateMultipartUpload" => {
+            &[TRAITS, "uploads x-amz-metadata-directive x-amz-tagging-directive"]
+        }
+        "UploadPart" => &["partNumber uploadId"],
+        "UploadPartCopy" => &[SOURCE, "partNumber uploadId x-amz-copy-source-range"],
+        "CompleteMultipartUpload" => &[CONDITIONS, "uploadId x-amz-mp-object-size"],
+        "AbortMultipartUpload" => &["uploadId"],
+        _ => &[],
+    }
+}
+
+fn heeds(operation: &str, name: &str) -> bool {
+    let mut known = heeded_by(operation).iter().flat_map(|names| names.split(' '));
+    known.any(|it| it == name || it.ends_with('-') && name.starts_with(it))
+}
 
 /// These only ask for what is so anyway.
 const HEADER_VALUES: [(&str, &str); 5] = [
@@ -39,11 +82,9 @@ const HEADER_VALUES: [(&str, &str); 5] = [
     ("storage-class", "STANDARD"),
 ];
 
+/// Of any operation.
 const PARAMETERS: &str = "AWSAccessKeyId Expires Signature X-Amz-Algorithm X-Amz-Content-Sha256 \
-    X-Amz-Credential X-Amz-Date X-Amz-Expires X-Amz-Signature X-Amz-SignedHeaders attributes \
-    bucket-region continuation-token delete delimiter encoding-type fetch-owner key-marker list-type \
-    location marker max-buckets max-keys max-parts max-uploads part-number-marker partNumber prefix \
-    start-after tagging upload-id-marker uploadId uploads version-id-marker versioning versions x-id \
+    X-Amz-Credential X-Amz-Date X-Amz-Expires X-Amz-Signature X-Amz-SignedHeaders x-id \
     x-amz-checksum-mode x-amz-sdk-checksum-algorithm";
 
 const PARAMETER_VALUES: [(&str, &str); 2] = [
@@ -88,7 +129,6 @@ fn is_supported(name: &str, value: &HeaderValue) -> bool {
         name == *known && value.as_bytes().eq_ignore_ascii_case(only.as_bytes())
     };
     HEADERS.split(' ').any(|known| known == name)
-        || name.starts_with("meta-")
         || name.strip_prefix("checksum-").is_some_and(|it| it.parse::<Algorithm>().is_ok())
         || HEADER_VALUES.iter().any(has_value)
 }
@@ -111,36 +151,51 @@ fn signed_headers(context: &S3AccessContext<'_>) -> Option<String> {
 }
 
 fn check_headers(context: &S3AccessContext<'_>) -> S3Result {
-    let signed = signed_headers(context);
-    for (name, value) in context.headers() {
-        let Some(rest) = name.as_str().strip_prefix("x-amz-") else { continue };
+    let (signed, operation) = (signed_headers(context), context.s3_op().name());
+    for (name, value) in context.headers().iter().map(|(name, value)| (name.as_str(), value)) {
         let is_signed = signed.as_ref().is_none_or(|signed| signed.split(';').any(|it| it == name));
-        if !is_supported(rest, value) {
+        let needs_heeding = match name.strip_prefix("x-amz-") {
+            // Or whoever has a presigned PUT could add a source, and copy what its signer can read.
+            Some(rest) if !is_signed && rest != "content-sha256" => {
+                return Err(s3_error!(AccessDenied, "the header {name} is not signed"));
+            }
+            Some(rest) => !is_supported(rest, value),
+            None => {
+                !context.method().is_safe() && (name.starts_with("if-") || name == "content-range")
+            }
+        };
+        if needs_heeding && !heeds(operation, name) {
             return Err(s3_error!(
                 NotImplemented,
-                "the header {name} is not supported, or not with that value"
+                "{operation} does not support the header {name}, or not with that value"
             ));
-        } else if !is_signed && rest != "content-sha256" {
-            // Or whoever has a presigned PUT could add a source, and copy what its signer can read.
-            return Err(s3_error!(AccessDenied, "the header {name} is not signed"));
         }
     }
     Ok(())
 }
 
-/// An unknown one may name an operation that is newer than s3s, which would take it for a plain PUT
-/// or DELETE. Only those of a download are the client's own business.
+/// s3s takes a request with a misspelled one, or one that is newer than it, for a plain PUT or DELETE.
+/// Only those of a download are the client's own business.
 fn check_parameters(context: &S3AccessContext<'_>) -> S3Result {
-    let is_download = matches!(context.s3_op().name(), "GetObject" | "HeadObject");
+    let (operation, mut seen) = (context.s3_op().name(), BTreeSet::new());
+    let is_download = matches!(operation, "GetObject" | "HeadObject");
     for (name, value) in parameters(context.uri()) {
         let is_known = PARAMETERS.split(' ').any(|known| known.eq_ignore_ascii_case(&name))
             || PARAMETER_VALUES.contains(&(&name, &value))
-            || text(context.headers(), &name) == Some(&value);
-        if !is_known && (!is_download || name == "versionId") {
+            || (name.starts_with("x-amz-") || name.starts_with("content-"))
+                && text(context.headers(), &name) == Some(&value)
+            || heeds(operation, &name) && !name.starts_with("x-amz-") && !name.starts_with("if-");
+        if !seen.insert(name.clone()) {
+            // Version 2 does not sign such a one, though it picks the operation.
+            return Err(s3_error!(
+                InvalidArgument,
+                "the parameter {} is given twice",
+                name.escape_debug()
+            ));
+        } else if !is_known && (!is_download || name == "versionId") {
             return Err(s3_error!(
                 NotImplemented,
-                "{} with the parameter {} is not supported",
-                context.s3_op().name(),
+                "{operation} does not support the parameter {}",
                 name.escape_debug()
             ));
         }

@@ -157,16 +157,20 @@ impl Caller {
         path: &FilePath,
         purpose: Purpose,
     ) -> S3Result<Taken> {
-        let (expected, buffers) = match &source {
-            Source::Body(_, length, _) => (length.map(|length| length as u64), 1),
-            Source::File(_, range) => (Some(range.end - range.start), 2),
+        let (expected, read_buffers) = match &source {
+            Source::Body(_, length, _) => (length.map(|length| length as u64), 0),
+            Source::File(_, range) => (Some(range.end - range.start), 1),
         };
         let most = self.shared.limits.max_body_bytes;
         if expected > Some(most) {
             return Err(of_breach(Breach::TooLarge(most)));
         }
-        let (files, _place) =
-            self.shared.room.for_transfer(&self.peer.files(), expected, buffers).await.for_s3()?;
+        let (files, _place) = self
+            .shared
+            .room
+            .for_transfer_and(&self.peer.files(), expected, |buffer| read_buffers * buffer)
+            .await
+            .for_s3()?;
         let (mut chunks, trailers): (BoxStream<_>, _) = match source {
             Source::Body(body, _, trailers) => {
                 (futures::stream::iter(body).flatten().map_err(unreadable).boxed(), trailers)
@@ -183,6 +187,9 @@ impl Caller {
         let mut length = 0;
         while let Some(chunk) = chunks.try_next().await? {
             length += chunk.len() as u64;
+            if Some(length) > expected.or(Some(most)) {
+                return Err(s3_error!(IncompleteBody, "the body is longer than was announced"));
+            }
             claims.update(&chunk);
             upload.write(&chunk).await.for_s3()?;
             self.visit.passed_on();

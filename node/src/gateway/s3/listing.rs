@@ -71,7 +71,7 @@ impl Question {
 
 struct Page {
     /// Their keys are spelled as was asked.
-    objects: Vec<(String, Summary)>,
+    objects: Vec<(String, ETag, Summary)>,
     folders: Vec<CommonPrefix>,
     /// The last key or folder, if there are more.
     last: Option<String>,
@@ -79,9 +79,9 @@ struct Page {
 
 impl Page {
     fn contents(&self, with_owner: bool) -> Option<Vec<Object>> {
-        let object = |(key, file): &(String, Summary)| Object {
+        let object = |(key, etag, file): &(String, ETag, Summary)| Object {
             key: Some(key.clone()),
-            e_tag: Some(etag(file)),
+            e_tag: Some(etag.clone()),
             last_modified: Some(modified(file)),
             size: Some(length(file) as i64),
             storage_class: Some(ObjectStorageClass::from_static(ObjectStorageClass::STANDARD)),
@@ -107,7 +107,7 @@ impl Caller {
         for listed in found {
             let key = question.spell(question.key_of(listed.name()));
             match listed {
-                Listed::File(_, file) => page.objects.push((key, file)),
+                Listed::File(path, file) => page.objects.push((key, etag(&path, &file), file)),
                 Listed::Folder(_) => page.folders.push(CommonPrefix { prefix: Some(key) }),
             }
         }

@@ -5,6 +5,7 @@
 
 mod buckets;
 mod checksum;
+mod chunks;
 mod conditions;
 mod error;
 mod guard;
@@ -137,6 +138,7 @@ async fn answer(service: S3Service, mut request: Request) -> Response {
     let answer = async {
         visit.breach.get().map_or(guard::screen(&request), |_| Err(s3_error!(EntityTooLarge)))?;
         intake::watch_document(&mut request)?;
+        chunks::refine(&mut request);
         service
             .call(request.map(s3s::Body::http_body_unsync))
             .await

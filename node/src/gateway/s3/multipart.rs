@@ -86,15 +86,13 @@ impl Caller {
             }
         };
         let settings = self.peer.store.ring().settings.clone();
-        // It outlasts the record, so that whatever is listed can be completed.
-        let intent = self
-            .files()
-            .begin(&path, settings.upload_retention + settings.lease())
-            .await
-            .for_s3()?;
+        // For long only once there is a record, by which it can be aborted.
+        let intent = self.files().begin(&path, settings.lease()).await.for_s3()?;
         let plan = Plan { path, intent, traits, checksum, time: self.peer.store.rpc().env.now() };
         let (upload_id, (checksum_algorithm, checksum_type)) =
             (Some(self.open_record(&bucket, &plan).await.for_s3()?), plan.checksum_fields());
+        let outlasting_the_record = settings.upload_retention + settings.lease();
+        self.files().hold(&plan.path, intent, outlasting_the_record).await.for_s3()?;
         ok(CreateMultipartUploadOutput {
             bucket: Some(bucket),
             key: Some(key),
@@ -194,7 +192,7 @@ impl Caller {
         listed: &[CompletedPart],
         headers: &HeaderMap,
     ) -> S3Result<Option<Checksum>> {
-        let (Plan { path, intent, traits, checksum, .. }, mut stored) =
+        let (Plan { path, intent, traits, checksum, .. }, (mut stored, _place)) =
             (&record.plan, self.parts(record).await.for_s3()?);
         let mut parts = Vec::new();
         for wanted in listed {
@@ -245,7 +243,7 @@ impl Caller {
             .for_s3()?
             .labelled(label, Some(fingerprint_of(listed)?))
             .for_s3()?;
-        let conditions = Conditions::of(headers);
+        let conditions = Conditions::on(path, headers);
         let test =
             conditions.are_any().then_some(|file: Option<&Summary>| conditions.for_writing(file));
         self.write_if(path, test, |condition| {

@@ -83,14 +83,17 @@ impl Traits {
 
 /// The MD5 that S3 has worked out, where that still holds. Any other file gets a tag that changes
 /// with its bytes, and looks like that of a multipart upload, so that no client takes it for an MD5.
-pub fn etag(file: &Summary) -> ETag {
-    etag_of(file.fingerprint.unwrap_or_else(|| stand_in(file.generation.0, file.start..file.size)))
+pub fn etag(path: &FilePath, file: &Summary) -> ETag {
+    etag_of(
+        file.fingerprint
+            .unwrap_or_else(|| stand_in(path, file.generation.0, file.start..file.size)),
+    )
 }
 
-pub fn stand_in(generation: u64, bytes: Range<u64>) -> Fingerprint {
+pub fn stand_in(path: &FilePath, generation: u64, bytes: Range<u64>) -> Fingerprint {
     let (mut hasher, mut digest) = (blake3::Hasher::new(), [0; 16]);
     hasher.update([generation, bytes.start, bytes.end].map(u64::to_le_bytes).as_flattened());
-    hasher.finalize_xof().fill(&mut digest);
+    hasher.update(path.as_str().as_bytes()).finalize_xof().fill(&mut digest);
     Fingerprint { digest, parts: 1 }
 }
 

@@ -56,8 +56,8 @@ impl Object {
             .format(TimestampFormat::HttpDate, &mut date)
             .map_err(s3s::S3Error::internal_error)?;
         set(&mut headers, "last-modified", date)?;
-        set(&mut headers, "etag", format!("\"{}\"", etag(file).value()))?;
-        if !Conditions::of(&request.headers).for_reading(file)? {
+        set(&mut headers, "etag", format!("\"{}\"", etag(&self.snapshot.path, file).value()))?;
+        if !Conditions::on(&self.snapshot.path, &request.headers).for_reading(file)? {
             return Err(not_modified(headers));
         }
         let (bytes, checksum) = match (range, part) {
@@ -120,7 +120,7 @@ impl Caller {
         let (files, place) = self
             .shared
             .room
-            .for_transfer(&self.peer.files(), Some(bytes.end - bytes.start), 1)
+            .for_transfer(&self.peer.files(), Some(bytes.end - bytes.start))
             .await
             .for_s3()?;
         let chunks = self
@@ -183,7 +183,7 @@ impl Caller {
         };
         ok(GetObjectAttributesOutput {
             checksum: making.checksum.filter(|_| wants("Checksum")).map(|it| it.fields()),
-            e_tag: wants("ETag").then(|| etag(file)),
+            e_tag: wants("ETag").then(|| etag(&snapshot.path, file)),
             last_modified: Some(modified(file)),
             object_parts: (wants("ObjectParts") && !making.parts.is_empty())
                 .then_some(object_parts),

@@ -1,6 +1,6 @@
 //! An object's tags. Changing them leaves its ETag and its time as they are.
 
-use dunlin_placement::Condition;
+use dunlin_placement::{Condition, Touch};
 use s3s::{S3ErrorCode, S3Request, S3Response, S3Result, dto::*, s3_error};
 use serde::{Deserialize, Serialize};
 
@@ -55,7 +55,7 @@ impl Caller {
                 Traits { tags: tags.clone(), ..traits }.label(),
                 Condition::IfGeneration(snapshot.summary.generation),
             );
-            match self.files().relabel(&path, label, same_file).await.for_s3() {
+            match self.files().relabel(&path, label, same_file, Touch::KeepTime).await.for_s3() {
                 Err(replaced) if *replaced.code() == S3ErrorCode::NoSuchKey => {}
                 outcome => return outcome.map(drop),
             }

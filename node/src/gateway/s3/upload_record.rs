@@ -25,6 +25,7 @@ use super::{
     object::{Traits, etag_of},
     ok, owner,
 };
+use crate::gateway::room::Place;
 
 const FOLDER: &str = "/.dunlin/uploads/";
 /// Room for each of 10,000 parts many times over.
@@ -160,7 +161,16 @@ impl Caller {
     }
 
     /// The last one of each number.
-    pub(super) async fn parts(&self, record: &Record) -> Result<BTreeMap<i32, Part>, Cause> {
+    pub(super) async fn parts(
+        &self,
+        record: &Record,
+    ) -> Result<(BTreeMap<i32, Part>, Place), Cause> {
+        let size = record.file.summary.size;
+        let (_, place) = self
+            .shared
+            .room
+            .for_transfer_and(&self.peer.files(), Some(size), |_| 3 * size as usize)
+            .await?;
         let bytes =
             self.files().read(&record.file, 0..u64::MAX).try_collect::<Vec<_>>().await?.concat();
         let (mut rest, mut parts) = (&bytes[..], BTreeMap::new());
@@ -169,7 +179,7 @@ impl Caller {
             (part, rest) = codec::decode_front(rest).map_err(garbled)?;
             parts.insert(part.number, part);
         }
-        Ok(parts)
+        Ok((parts, place))
     }
 
     pub(super) async fn list_parts(
@@ -182,7 +192,7 @@ impl Caller {
             self.record(&bucket, &self.readable(&bucket, &key)?, &upload_id).await?,
             page_size(max_parts)?,
         );
-        let mut later = self.parts(&record).await.for_s3()?;
+        let (mut later, _place) = self.parts(&record).await.for_s3()?;
         later.retain(|number, _| Some(*number) > part_number_marker);
         let listed = |part: &Part| {
             let listed = dto::Part {

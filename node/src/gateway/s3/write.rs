@@ -1,6 +1,6 @@
 //! Putting, appending to, copying and deleting objects.
 
-use dunlin_placement::{Attributes, Condition, FilePath, Fingerprint, Summary};
+use dunlin_placement::{Attributes, Condition, FilePath, Fingerprint, Summary, Touch};
 use futures::{FutureExt, StreamExt, stream};
 use http::HeaderMap;
 use s3s::{S3ErrorCode, S3Request, S3Response, S3Result, dto::*, s3_error};
@@ -8,10 +8,10 @@ use s3s::{S3ErrorCode, S3Request, S3Response, S3Result, dto::*, s3_error};
 use super::{
     Caller,
     checksum::{Checksum, with_checksum},
-    conditions::{Conditions, failed},
+    conditions::{Conditions, conflict, failed},
     error::{self, ForS3},
     intake::{self, Claims, Purpose, Source, Taken},
-    object::{Making, Object, Traits, etag_of, length, modified, stand_in},
+    object::{Making, Object, Traits, etag, etag_of, length, modified, stand_in},
     ok,
 };
 
@@ -27,11 +27,8 @@ struct Expected {
 }
 
 impl Expected {
-    fn test(&self, file: &Summary) -> S3Result {
-        let holds = self
-            .etag
-            .as_ref()
-            .is_none_or(|it| it == "*" || it == super::object::etag(file).value())
+    fn test(&self, path: &FilePath, file: &Summary) -> S3Result {
+        let holds = self.etag.as_ref().is_none_or(|it| it == "*" || it == etag(path, file).value())
             && self.size.is_none_or(|size| size == length(file) as i64)
             && self.modified.as_ref().is_none_or(|time| *time == modified(file));
         holds.then_some(()).ok_or_else(failed)
@@ -48,14 +45,25 @@ impl Caller {
         mut traits: Traits,
         headers: &HeaderMap,
     ) -> S3Result<(ETag, Checksum)> {
-        let conditions = Conditions::of(headers);
-        let test =
-            conditions.are_any().then_some(|file: Option<&Summary>| conditions.for_writing(file));
+        let conditions = Conditions::on(path, headers);
+        // A copy of the file itself must not undo what was written to that meanwhile.
+        let own = if let Source::File(file, _) = &source {
+            (file.path == *path).then_some(file.summary)
+        } else {
+            None
+        };
+        let test = |file: Option<&Summary>| match own.is_none_or(|own| file == Some(&own)) {
+            true => conditions.for_writing(file),
+            false => Err(conflict()),
+        };
+        let test = (conditions.are_any() || own.is_some()).then_some(test);
+        let attributes =
+            Attributes { copies: own.map(|own| own.copies).unwrap_or_default(), ttl: None };
         if let Some(test) = &test {
             test(self.summary(path).await?.as_ref())?;
         }
         let Taken { payload, md5, checksum, .. } =
-            self.take(source, claims, path, Purpose::Whole(Attributes::default())).await?;
+            self.take(source, claims, path, Purpose::Whole(attributes)).await?;
         let fingerprint = Fingerprint { digest: md5, parts: 0 };
         traits.making = Making { checksum: Some(checksum.clone()), ..Making::default() };
         let payload = payload.labelled(traits.label(), Some(fingerprint)).for_s3()?;
@@ -85,7 +93,7 @@ impl Caller {
             Some(file) if length(file) != offset => {
                 Err(wrong_offset(format!("the object has {} bytes", length(file))))
             }
-            _ => Conditions::of(headers).for_writing(file),
+            _ => Conditions::on(path, headers).for_writing(file),
         };
         test(before.as_ref())?;
         let has_metadata = !traits.tags.0.is_empty()
@@ -107,7 +115,7 @@ impl Caller {
         let bytes = written.offset - offset..written.offset + written.length;
         let kept = before.and_then(|file| file.fingerprint).filter(|_| written.length == 0);
         Ok((
-            etag_of(kept.unwrap_or(stand_in(written.generation.0, bytes))),
+            etag_of(kept.unwrap_or(stand_in(path, written.generation.0, bytes))),
             checksum,
             offset + written.length,
         ))
@@ -159,8 +167,9 @@ impl Caller {
                 ));
             }
         };
-        let is_wanted = Conditions { headers, prefix: "x-amz-copy-source-" }
-            .for_reading(&object.snapshot.summary)?;
+        let is_wanted =
+            Conditions { headers, prefix: "x-amz-copy-source-", path: &object.snapshot.path }
+                .for_reading(&object.snapshot.summary)?;
         is_wanted.then_some(object).ok_or_else(failed)
     }
 
@@ -189,28 +198,38 @@ impl Caller {
             ));
         }
         let new = Traits::of_request(&headers)?;
-        let inherited = old
-            .making
-            .checksum
-            .map(|it| it.algorithm)
-            .filter(|_| input.checksum_algorithm.is_none());
         let traits = Traits {
             headers: if has_new_headers { new.headers } else { old.headers },
             tags: if has_new_tags { new.tags } else { old.tags },
-            making: Making::default(),
+            making: old.making,
         };
-        let source = Source::File(&snapshot, snapshot.summary.start..snapshot.summary.size);
-        let (etag, checksum) =
-            self.replace(&path, source, Claims::of(&headers, inherited)?, traits, &headers).await?;
+        let (file, checksum) = (&snapshot.summary, traits.making.checksum.clone());
+        let (etag, checksum) = if snapshot.path == path && input.checksum_algorithm.is_none() {
+            // The bytes stay, and with them whatever is being appended.
+            let same_file = Condition::IfGeneration(file.generation);
+            Conditions::on(&path, &headers).for_writing(Some(file))?;
+            match self.files().relabel(&path, traits.label(), same_file, Touch::SetTime).await {
+                Err(dunlin_placement::Error::NotFound) => return Err(conflict()),
+                outcome => outcome.for_s3().map(|_| (etag(&path, file), checksum))?,
+            }
+        } else {
+            let inherited =
+                checksum.map(|it| it.algorithm).filter(|_| input.checksum_algorithm.is_none());
+            let (source, claims) =
+                (Source::File(&snapshot, file.start..file.size), Claims::of(&headers, inherited)?);
+            self.replace(&path, source, claims, traits, &headers)
+                .await
+                .map(|(etag, sum)| (etag, Some(sum)))?
+        };
         let last_modified = self.summary(&path).await.ok().flatten().as_ref().map(modified);
         let result = CopyObjectResult {
             e_tag: Some(etag),
             last_modified,
-            checksum_type: Some(checksum.kind()),
+            checksum_type: checksum.as_ref().map(Checksum::kind),
             ..Default::default()
         };
         ok(CopyObjectOutput {
-            copy_object_result: Some(with_checksum!(Some(&checksum), result)),
+            copy_object_result: Some(with_checksum!(checksum.as_ref(), result)),
             ..Default::default()
         })
     }
@@ -221,7 +240,7 @@ impl Caller {
         let has_test =
             expected.etag.is_some() || expected.size.is_some() || expected.modified.is_some();
         let test = has_test.then_some(|file: Option<&Summary>| {
-            file.map_or(Err(s3_error!(NoSuchKey)), |it| expected.test(it))
+            file.map_or(Err(s3_error!(NoSuchKey)), |it| expected.test(&path, it))
         });
         match self.write_if(&path, test, |condition| self.files().remove_if(&path, condition)).await
         {

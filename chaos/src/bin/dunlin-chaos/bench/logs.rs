@@ -14,9 +14,11 @@ use serde_json::{Value, json};
 
 use super::{
     Processes,
-    queries::{ROUNDS, median, seconds},
+    queries::{median, seconds},
 };
 
+/// A round is short, and two cores are soon disturbed.
+const ROUNDS: usize = 9;
 const AGENT: &str = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/131.0 Safari/537.36";
 /// It checks a line's shape as `LogExtractor` does, and takes its path.
 const PATTERN: &str = r#"^\S+ \S+ \S+ \[[^\]]+\] "\S+ ([^ ?]*)[^"]*" \d+ \S+"#;

@@ -52,8 +52,8 @@ const COLUMNS: [(&str, Value); 13] = [
     ("time", Value::Time),
     ("method", Value::Text(|hit| hit.method)),
     ("target", Value::Text(|hit| hit.target)),
-    ("path", Value::Text(|hit| hit.target?.split('?').next())),
-    ("query", Value::Text(|hit| Some(hit.target?.split_once('?')?.1))),
+    ("path", Value::Text(|hit| hit.target.map(|it| cut_at(it, b'?').map_or(it, |(path, _)| path)))),
+    ("query", Value::Text(|hit| Some(cut_at(hit.target?, b'?')?.1))),
     ("protocol", Value::Text(|hit| hit.protocol)),
     ("status", Value::Status),
     ("bytes", Value::Bytes),
@@ -77,12 +77,18 @@ fn present(field: &str) -> Option<&str> {
     (field != "-").then_some(field)
 }
 
+/// As `split_once`, which on fields this short spends its time in setting out. `byte` is ASCII.
+fn cut_at(text: &str, byte: u8) -> Option<(&str, &str)> {
+    let at = text.bytes().position(|it| it == byte)?;
+    Some((&text[..at], &text[at + 1..]))
+}
+
 /// Takes the next field that ends at white space.
 fn word<'a>(rest: &mut &'a str) -> &'a str {
     let text = rest.trim_ascii_start();
     let word;
     (word, *rest) =
-        text.split_at(memchr::memchr2(b' ', b'\t', text.as_bytes()).unwrap_or(text.len()));
+        text.split_at(text.bytes().position(|it| it == b' ' || it == b'\t').unwrap_or(text.len()));
     word
 }
 
@@ -113,19 +119,19 @@ fn number<T: std::str::FromStr>(
 
 fn parse(line: &str) -> Result<Hit<'_>, &'static str> {
     // Servers escape it, so it is a line end, and the hits after it would pass for extra fields.
-    if line.trim_ascii_end().contains('\r') {
+    if memchr::memchr(b'\r', line.trim_ascii_end().as_bytes()).is_some() {
         return Err("it holds a bare carriage return, and the file's other lines end otherwise");
     }
     let mut rest = line;
     let (client, ident) = (word(&mut rest), word(&mut rest));
-    let (user, after) = rest.split_once('[').ok_or("it has no [time]")?;
+    let (user, after) = cut_at(rest, b'[').ok_or("it has no [time]")?;
     let user = user.trim_ascii();
     // A user's name may hold spaces. An extra field in front, such as a virtual host, looks the
     // same but for `ident`, and would shift every column.
     if user.is_empty() || (ident != "-" && user.contains([' ', '\t'])) {
         return Err("it does not have the three fields client, ident and user before its [time]");
     }
-    let (time, mut rest) = after.split_once(']').ok_or("it has no [time]")?;
+    let (time, mut rest) = cut_at(after, b']').ok_or("it has no [time]")?;
     let request = quoted(&mut rest).ok_or("it has no quoted request after its time")?;
     let status = number(&mut rest, "it has no status number after its request")?;
     let bytes = number(&mut rest, "it has no byte count after its status")?;
@@ -134,8 +140,10 @@ fn parse(line: &str) -> Result<Hit<'_>, &'static str> {
 
     // Servers log whatever they were sent, so a request need not have three parts.
     let (method, target) =
-        request.split_once(' ').map_or((None, request), |(method, rest)| (Some(method), rest));
-    let versioned = target.rsplit_once(' ').filter(|(_, protocol)| protocol.starts_with("HTTP/"));
+        cut_at(request, b' ').map_or((None, request), |(method, rest)| (Some(method), rest));
+    let versioned =
+        target.bytes().rposition(|it| it == b' ').map(|at| (&target[..at], &target[at + 1..]));
+    let versioned = versioned.filter(|(_, protocol)| protocol.starts_with("HTTP/"));
     let (target, protocol) =
         versioned.map_or((target, None), |(target, protocol)| (target, Some(protocol)));
     let (client, ident, user, target) =

@@ -83,7 +83,7 @@ impl Attempt {
         // Titles may outnumber the rows of a short table, which is what the file ends with.
         let last = lines.last().map(|line| line.cells.len());
         let is_likely = |(width, count): &(usize, usize)| {
-            *width > 1 && (3 * count >= lines.len() || *count > 1 && last == Some(*width))
+            *width > 1 && (3 * count > lines.len() || *count > 1 && last == Some(*width))
         };
         let (width, agreeing) = widths
             .into_iter()
