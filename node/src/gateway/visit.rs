@@ -46,6 +46,8 @@ pub enum Breach {
 /// keep neither errors nor names.
 #[derive(Default)]
 pub struct Visit {
+    /// Ties what a client was told to a line of the log. It has 53 bits, which JSON keeps.
+    pub id: u64,
     /// One of a few names, so that it can label a metric.
     pub operation: OnceLock<String>,
     pub key: OnceLock<String>,
@@ -86,7 +88,11 @@ pub fn receive(
     requests: watch::Sender<usize>,
 ) -> impl Future<Output = Response> {
     requests.send_modify(|count| *count += 1);
-    let (under_way, began, visit) = (UnderWay(requests), Instant::now(), Arc::<Visit>::default());
+    let (under_way, began) = (UnderWay(requests), Instant::now());
+    let visit = Arc::new(Visit {
+        id: shared.peer.store.rpc().env.random::<u64>() >> 11,
+        ..Visit::default()
+    });
     let (counts, limits) = (shared.metrics.of(gateway), shared.limits);
     visit.is_read.store(request.body().is_end_stream(), Relaxed);
     // No "100 Continue" comes for an empty body, and botocore then misreads the connection's next answer.
@@ -120,10 +126,10 @@ pub fn receive(
         shared.metrics.note(gateway, operation, code, seconds);
         match cause {
             Some(_) => {
-                tracing::warn!(%gateway, operation, path, key, status = code, seconds, cause, "a request has failed")
+                tracing::warn!(id = visit.id, %gateway, operation, path, key, status = code, seconds, cause, "a request has failed")
             }
             None => {
-                tracing::debug!(target: "dunlin::access", %gateway, %method, operation, path, key, status = code, seconds, "a request was answered")
+                tracing::debug!(target: "dunlin::access", id = visit.id, %gateway, %method, operation, path, key, status = code, seconds, "a request was answered")
             }
         }
         if gateway != Gateway::Flight && (is_spoiled || !visit.is_read.load(Relaxed)) {

@@ -92,9 +92,8 @@ def test_a_checksum_in_a_header_is_checked_and_kept(s3, bucket, algorithm):
         s3.put_object(**it, Body=DATA, **{field: checksum(algorithm, b"other")})
     assert keys_in(s3, bucket) == []
     assert s3.put_object(**it, Body=DATA, ChecksumAlgorithm=algorithm)[field] == checksum(algorithm, DATA)
-    assert s3.get_object_attributes(**it, ObjectAttributes=["Checksum", "ETag"])["Checksum"][field] == checksum(
-        algorithm, DATA
-    )
+    told = s3.get_object_attributes(**it, ObjectAttributes=["Checksum", "ETag"])
+    assert (told["Checksum"][field], told["ETag"]) == (checksum(algorithm, DATA), hashlib.md5(DATA).hexdigest())
 
 
 def test_a_wrong_md5_or_signed_hash_stores_nothing(swarm, s3, bucket):

@@ -122,6 +122,10 @@ impl Text {
     }
 }
 
+pub fn without_lua(script: &str) -> String {
+    blocks::separate(script).map(|(sql, _)| sql).unwrap_or_default()
+}
+
 /// Whether it has `?` or `$1`.
 pub fn has_placeholders(script: &str) -> bool {
     Text::new(script, None).outline().is_ok_and(|outline| outline.placeholders > 0)

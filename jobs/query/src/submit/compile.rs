@@ -22,6 +22,7 @@ use crate::{
         rowset::Rowset,
         session::Session,
     },
+    script,
     source::Origin,
     vertex::Sink,
 };
@@ -213,16 +214,14 @@ fn keep_to(graph: &mut Graph, able: &BTreeSet<NodeId>) {
     }
 }
 
-/// The script's first words, without its comment lines.
+/// The script's first words, without its comment lines and its Lua.
 fn title(text: &str) -> String {
-    let lines = text
-        .trim_start_matches('\u{feff}')
-        .lines()
-        .filter(|line| !line.trim_start().starts_with("--"));
-    lines
+    let sql = script::without_lua(text.trim_start_matches('\u{feff}'));
+    let lines = sql.lines().filter(|line| !line.trim_start().starts_with("--"));
+    let mut chars = lines
         .flat_map(str::split_whitespace)
         .flat_map(|word| " ".chars().chain(word.chars()))
-        .skip(1)
-        .take(TITLE_CHARS)
-        .collect()
+        .skip(1);
+    let title: String = chars.by_ref().take(TITLE_CHARS).collect();
+    title + chars.next().map_or("", |_| "…")
 }

@@ -28,6 +28,10 @@ fn marker(bucket: &str) -> S3Result<FilePath> {
     format!("{MARKERS}{bucket}").parse().map_err(|_| s3_error!(InvalidBucketName))
 }
 
+fn is_good_name(bucket: &str) -> bool {
+    s3s::path::check_bucket_name(bucket) && !bucket.contains(".-") && !bucket.contains("-.")
+}
+
 fn no_such_bucket() -> s3s::S3Error {
     s3_error!(NoSuchBucket, "there is no such bucket")
 }
@@ -89,9 +93,7 @@ impl Caller {
         self.may_change_within(&bucket)?;
         if wishes.is_some_and(|it| it.bucket.is_some() || it.location.is_some()) {
             return Err(s3_error!(NotImplemented, "directory buckets are not supported"));
-        } else if !s3s::path::check_bucket_name(&bucket)
-            && self.require_bucket(&bucket).await.is_err()
-        {
+        } else if !is_good_name(&bucket) && self.require_bucket(&bucket).await.is_err() {
             return Err(s3_error!(
                 InvalidBucketName,
                 "a new bucket's name is 3 to 63 lower-case letters, digits, dots and hyphens"

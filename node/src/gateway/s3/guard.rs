@@ -22,6 +22,8 @@ use super::{
 };
 use crate::gateway::{Shared, visit::Visit};
 
+const MAX_PRESIGNED_SECONDS: u32 = 7 * 24 * 3600;
+
 /// After `x-amz-`, with any value.
 const HEADERS: &str = "api-version bypass-governance-retention checksum-algorithm checksum-mode \
     checksum-type content-sha256 date decoded-content-length sdk-checksum-algorithm te trailer user-agent";
@@ -192,6 +194,10 @@ fn check_parameters(context: &S3AccessContext<'_>) -> S3Result {
                 "the parameter {} is given twice",
                 name.escape_debug()
             ));
+        } else if name == "X-Amz-Expires"
+            && !value.parse().is_ok_and(|it: u32| it <= MAX_PRESIGNED_SECONDS)
+        {
+            return Err(s3_error!(AccessDenied, "a URL is presigned for a week at most"));
         } else if !is_known && (!is_download || name == "versionId") {
             return Err(s3_error!(
                 NotImplemented,

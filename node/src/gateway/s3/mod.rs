@@ -154,5 +154,20 @@ async fn answer(service: S3Service, mut request: Request) -> Response {
     {
         *response.status_mut() = StatusCode::PARTIAL_CONTENT;
     }
-    response
+    response.headers_mut().insert("x-amz-request-id", visit.id.into());
+    if response.status().is_client_error() || response.status().is_server_error() {
+        edited(response, "</Error>", &format!("<RequestId>{}</RequestId></Error>", visit.id)).await
+    } else if visit.operation.get().is_some_and(|it| it == "GetObjectAttributes") {
+        // It is the one answer in which AWS puts no quotes around an ETag.
+        edited(edited(response, "<ETag>\"", "<ETag>").await, "\"</ETag>", "</ETag>").await
+    } else {
+        response
+    }
+}
+
+/// Changes XML that s3s has written. Users' text in it is escaped, and so is never taken for a tag.
+async fn edited(response: Response, old: &str, new: &str) -> Response {
+    let (head, body) = response.into_parts();
+    let xml = axum::body::to_bytes(body, MAX_XML_BYTES).await.unwrap_or_default();
+    Response::from_parts(head, String::from_utf8_lossy(&xml).replace(old, new).into())
 }

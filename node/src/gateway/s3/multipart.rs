@@ -272,14 +272,17 @@ impl Caller {
     ) -> S3Result<S3Response<CompleteMultipartUploadOutput>> {
         let input @ CompleteMultipartUploadInput { bucket, key, upload_id, .. } = &request.input;
         let path = self.writable(bucket, key)?;
-        let listed =
+        let all =
             input.multipart_upload.as_ref().and_then(|it| it.parts.as_deref()).unwrap_or_default();
+        // A part that was sent twice may be listed twice, and the later one counts.
+        let alike = all.chunk_by(|a, b| a.part_number == b.part_number);
+        let listed = &alike.filter_map(|parts| parts.last().cloned()).collect::<Vec<_>>();
         if listed.is_empty() {
             return Err(s3_error!(MalformedXML, "an upload has at least one part"));
         } else if !listed.is_sorted_by(|a, b| a.part_number < b.part_number) {
             return Err(s3_error!(
                 InvalidPartOrder,
-                "parts are listed once each, in the order of their numbers"
+                "parts are listed in the order of their numbers"
             ));
         }
         let (record, outcome) = match self.record(bucket, &path, upload_id).await {

@@ -37,8 +37,15 @@ export async function keepShowing(element, signal, everyMs, load, draw) {
   while (!signal.aborted) {
     try {
       const news = await load();
-      if (JSON.stringify(news) !== last) show(element, (drawn = draw(news)));
-      last = JSON.stringify(news);
+      // A new drawing would swallow a click that is under way, or a selection.
+      const isInUse = last !== null && (element.matches(":active") || !getSelection().isCollapsed);
+      if (JSON.stringify(news) !== last && !isInUse) {
+        const panes = () => [...element.querySelectorAll(".scroll")];
+        const places = panes().map((pane) => [pane.scrollLeft, pane.scrollTop]);
+        show(element, (drawn = draw(news)));
+        panes().forEach((pane, number) => pane.scrollTo(...(places[number] ?? [0, 0])));
+        last = JSON.stringify(news);
+      }
     } catch (error) {
       last = null;
       show(element, problem(error), drawn);

@@ -6,10 +6,10 @@ import { card, counted, empty, html, link, problem, show, table } from "./dom.js
 
 const EXAMPLE = 'SELECT status, COUNT(*) AS hits FROM "/logs/*.log" GROUP BY status ORDER BY status';
 
-const editor = html("textarea", { rows: 7, spellcheck: "false", placeholder: EXAMPLE, "aria-label": "Script" });
+const editor = html("textarea", { rows: 5, spellcheck: "false", placeholder: EXAMPLE, "aria-label": "Script" });
 const button = html("button", { class: "primary", click: () => (running ? running.abort() : run()) }, "Run");
 const progress = html("span", { class: "hint", role: "status" });
-const result = html("div", {}, card(null, empty("Rows will show here. Ctrl+Enter runs the script.")));
+const result = html("div", { class: "result" }, card(null, empty("Rows will show here. Ctrl+Enter runs the script.")));
 let running = null;
 
 editor.addEventListener("keydown", (event) => {
