@@ -124,7 +124,7 @@ impl Keys {
     /// In the order of their names.
     pub async fn list(&self) -> Result<Vec<KeyInfo>> {
         let files = self.0.store.files();
-        let describe = async |listed: Listed| {
+        let describe = |listed: Listed| async move {
             let Some(file) = files.snapshot(&listed.name().parse()?).await? else {
                 return Ok(None);
             };
@@ -137,8 +137,7 @@ impl Keys {
                 created: file.summary.modified.into(),
             }))
         };
-        let keys =
-            files.list(FOLDER, true).map_ok(|listed| describe(listed)).try_buffered(READ_AT_ONCE);
+        let keys = files.list(FOLDER, true).map_ok(describe).try_buffered(READ_AT_ONCE);
         let keys: Vec<_> = keys.try_collect().await.doing("list the keys")?;
         Ok(keys.into_iter().flatten().collect())
     }

@@ -46,12 +46,9 @@ impl Metrics {
         );
         registry.register("requests", "Requests that were answered", requests.clone());
         registry.register("request_seconds", "Time until an answer began", seconds.clone());
-        let (open, refused, received, sent): (
-            Family<Labels, Gauge>,
-            Family<Labels, Counter>,
-            Family<Labels, Counter>,
-            Family<Labels, Counter>,
-        ) = Default::default();
+        let open = Family::<Labels, Gauge>::default();
+        let [refused, received, sent] =
+            std::array::from_fn(|_| Family::<Labels, Counter>::default());
         let counts = Gateway::ALL.iter().map(|gateway| vec![("gateway", gateway.to_string())]).map(
             |labels| Counts {
                 connections: open.get_or_create_owned(&labels),

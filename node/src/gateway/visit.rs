@@ -37,7 +37,7 @@ pub enum Breach {
     #[error("the body is larger than this node's `max_body` of {}", ByteSize(*.0))]
     TooLarge(u64),
     #[error("the body has a chunk or a document of over 16 MiB")]
-    TooMuchAtOnce,
+    HeldWhole,
     #[error("the body came too slowly for this node's `client_timeout`")]
     TooSlow,
 }
@@ -167,7 +167,7 @@ impl Paced {
         self.received.inc_by(bytes as u64);
         match self.visit.held_bytes.fetch_add(bytes, Relaxed) {
             _ if self.bytes > self.max_bytes => Some(Breach::TooLarge(self.max_bytes)),
-            held => (held > MAX_HELD_BYTES).then_some(Breach::TooMuchAtOnce),
+            held => (held > MAX_HELD_BYTES).then_some(Breach::HeldWhole),
         }
     }
 }

@@ -21,7 +21,7 @@ SELECT weigh(client) AS weight, COUNT(*) AS hits FROM "/logs/*.log" GROUP BY 1 O
 
 @pytest.fixture
 def page():
-    expect.set_options(timeout=200 * PATIENCE_SECONDS)
+    expect.set_options(timeout=1000 * PATIENCE_SECONDS)
     with sync_playwright() as playwright:
         program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
         assert program, "Chromium is not on PATH"

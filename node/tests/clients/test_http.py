@@ -118,6 +118,7 @@ def test_a_bad_request_names_its_cause_and_stores_nothing(swarm, call, bucket):
         (400, "cannot be read", "", packed + b"junk", {"Content-Encoding": "gzip"}),
         (415, "gzip or zstd", "", b"x", {"Content-Encoding": "br"}),
         (415, "send JSON", "?lines=true", b"\x90", {"Content-Type": "application/msgpack"}),
+        (400, "Content-Encoding", "?lines=true", packed, {}),
         (400, "no JSON", "?lines=true", b'[{"a": 1}, {', {"Content-Type": "application/json"}),
         (400, "unknown field `line`", "?line=true", b"x", {}),
         (400, "duration", "?ttl=soon", b"x", {}),

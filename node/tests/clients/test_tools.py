@@ -31,7 +31,9 @@ def contents(folder):
 
 
 def run(command, **variables):
-    ran = subprocess.run(list(map(str, command)), env={**os.environ, **variables}, capture_output=True, text=True, check=False)
+    ran = subprocess.run(
+        list(map(str, command)), env={**os.environ, **variables}, capture_output=True, text=True, check=False
+    )
     assert ran.returncode == 0, ran.stderr
     return ran.stdout + ran.stderr
 

@@ -98,6 +98,8 @@ fn each_mistake_names_its_cause_and_its_place() {
         ("OUTPUT TO \"a\"", "column 1: OUTPUT must follow a SELECT"),
         ("SELECT 1; OUTPUT TO 'a'; OUTPUT TO '/a'", "column 36: the script already writes /a"),
         ("SELECT 1; OUTPUT TO '/.dunlin/x'", "column 21: paths under /.dunlin/"),
+        ("SELECT 1<@x", "there is no variable `x`"),
+        ("DECLARE f = \"a.csv\"", "text goes in single quotes"),
         ("SELECT @x", "column 8: there is no variable `x`"),
         ("IMPORT 'bad.scope'", "bad.scope, line 2, column 8: there is no column `m`"),
         ("IMPORT 'self.scope'", "does a script import itself?"),

@@ -54,3 +54,17 @@ fn a_file_that_is_not_whole_parquet_is_refused_by_name() {
         swarm.run(&["sql", "SELECT * FROM 'bad.parquet'"]).fails(1, "bad.parquet");
     }
 }
+
+#[test]
+fn a_row_group_that_lies_across_two_extents_is_read_where_both_are() {
+    let swarm = Swarm::up(5, &["extent_size=64KiB"]);
+    let numbers = "SELECT value, md5(value::VARCHAR) AS noise FROM range(2800)";
+    let file = swarm.run(&["sql", numbers, "--format", "parquet"]).bytes();
+    assert!((96 << 10..128 << 10).contains(&file.len()), "{} bytes", file.len());
+    for name in (0..6).map(|number| format!("{number}.parquet")) {
+        swarm.put(&name, &file);
+        let (job, _) =
+            swarm.report(&format!("SELECT MAX(noise), SUM(value) FROM '{name}' WHERE noise > '1'"));
+        assert_eq!(job["bytes_remote"], 0, "{job}");
+    }
+}

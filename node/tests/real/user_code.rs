@@ -93,6 +93,14 @@ fn a_program_is_a_vertex_and_one_that_crashes_or_hangs_fails_its_job_and_is_ende
     totals("'echo {; echo oops >&2; exit 3'").fails(1, "exit code 3\n  oops");
     totals("'kill -SEGV $$'").fails(1, "signal 11");
     totals("'echo hello'").fails(1, "no row: it is not a JSON object: hello");
+    for value in ["X'00ff'", "'NaN'::DOUBLE", "['inf'::DOUBLE]"] {
+        swarm
+            .sql(&format!("a = SELECT {value} AS x; PROCESS a USING PROGRAM('cat')"))
+            .fails(1, "JSON cannot carry");
+    }
+    swarm
+        .sql("PROCESS 'n.csv' USING PROGRAM('cat', format = 'arrow') PRODUCE n:timestamp")
+        .fails(1, "`n` is a number");
     let pids = swarm.path("pids");
     totals(&format!("'sleep 600 & echo $! >> {}; wait', timeout = '500ms'", pids.display()))
         .fails(1, "neither read nor written");

@@ -55,6 +55,7 @@ impl Call for Submit {
 
 type WriteReply = RpcReplyPort<Result<(Seen, Outcome)>>;
 
+#[expect(clippy::large_enum_variant, reason = "each is boxed on its way to the actor")]
 enum Event {
     Read(FilePath, RpcReplyPort<Result<Sight>>),
     Write(FilePath, Operation, WriteReply),

@@ -29,7 +29,11 @@ impl Scope<'_> {
             return self.mistake(
                 at,
                 no_such("column", &field.name, names)
-                    + if is_empty { ": the file is empty" } else { "" },
+                    + match valid_fields.is_empty() {
+                        _ if is_empty => ": the file is empty",
+                        true => "; text goes in single quotes",
+                        false => "",
+                    },
             );
         }
         match error.into() {

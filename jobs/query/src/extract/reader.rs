@@ -1,6 +1,6 @@
 //! The bytes of one file, whether it is stored or lies in a folder.
 
-use std::{io, ops::Range, os::unix::fs::FileExt, sync::Arc};
+use std::{collections::BTreeMap, io, ops::Range, os::unix::fs::FileExt, sync::Arc};
 
 use bytes::Bytes;
 use dunlin_dag::Context;
@@ -118,12 +118,19 @@ impl File {
         overlapping.map(|placed| (placed.offset, placed.piece)).collect()
     }
 
-    /// Those of its middle, which as a rule have most of it.
+    /// The nodes that have most of it, or within a tenth as much. A row group that lies across two
+    /// extents is so read where both are.
     pub fn holders_of(&self, range: &Range<u64>) -> Vec<NodeId> {
-        let middle = self.from(range.start.midpoint(range.end)).first();
-        let mut holders = middle.map(|placed| placed.holders.clone()).unwrap_or_default();
-        holders.sort();
-        holders
+        let mut held = BTreeMap::<NodeId, u64>::new();
+        for placed in self.from(range.start).iter().take_while(|it| it.offset < range.end) {
+            let bytes = range.end.min(placed.range().end) - range.start.max(placed.offset);
+            placed.holders.iter().for_each(|node| *held.entry(*node).or_default() += bytes);
+        }
+        let most = held.values().copied().max().unwrap_or(0);
+        held.into_iter()
+            .filter(|(_, bytes)| *bytes >= most - most / 10)
+            .map(|(node, _)| node)
+            .collect()
     }
 
     pub fn read(&self, range: Range<u64>) -> BoxStream<'static, Result<Bytes, Error>> {

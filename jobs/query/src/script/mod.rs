@@ -66,6 +66,22 @@ impl Outline {
     }
 }
 
+/// `n<@most` compares with a variable. The operator `<@` needs a space after it.
+fn free_variables(tokens: &mut [TokenWithSpan]) {
+    for second in 1..tokens.len() {
+        if let [
+            TokenWithSpan { token: operator @ Token::ArrowAt, span: before },
+            TokenWithSpan { token: Token::Word(word), span },
+        ] = &mut tokens[second - 1..=second]
+            && before.end == span.start
+            && word.quote_style.is_none()
+        {
+            (*operator, word.value, word.keyword) =
+                (Token::Lt, format!("@{}", word.value), Keyword::NoKeyword);
+        }
+    }
+}
+
 fn number_placeholders(tokens: &mut [TokenWithSpan]) -> Result<usize, Mistake> {
     let (mut marks, mut highest) = (0, 0);
     for TokenWithSpan { token, span } in tokens {
@@ -115,6 +131,7 @@ impl Text {
                 word.keyword = Keyword::NoKeyword;
             }
         }
+        free_variables(&mut tokens);
         let placeholders = number_placeholders(&mut tokens)?;
         let statements = tokens.split_inclusive(|token| token.token == Token::SemiColon);
         let statements = statements.filter(|it| it[0].token != Token::SemiColon).map(<[_]>::to_vec);

@@ -83,7 +83,7 @@ fn each_mistake_names_its_cause_and_its_place() {
     }
 }
 
-const WORDS: &str = "SELECT * FROM \"a.log\" USING LogExtractor ( ) = 'x' ; , . : { } [ ] OUTPUT TO \n a b 1 @v DECLARE EXTRACT \
+const WORDS: &str = "SELECT * FROM \"a.log\" USING LogExtractor ( ) = 'x' ; , . : { } [ ] OUTPUT TO \n a b 1 @v <@v ? $1 DECLARE EXTRACT \
     long decimal PROCESS REDUCE COMBINE WITH ON AS AND PRESORT DESC PRODUCE IMPORT PARAMS EXPORT CREATE VIEW FUNCTION RETURNS \
     PARTITION BY EXPLAIN DESCRIBE #LUA #ENDLUA -- /* */ é";
 const WHOLE: [&str; 6] = [

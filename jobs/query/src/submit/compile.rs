@@ -220,6 +220,7 @@ fn title(text: &str) -> String {
     let lines = sql.lines().filter(|line| !line.trim_start().starts_with("--"));
     let mut chars = lines
         .flat_map(str::split_whitespace)
+        .skip_while(|word| *word == ";")
         .flat_map(|word| " ".chars().chain(word.chars()))
         .skip(1);
     let title: String = chars.by_ref().take(TITLE_CHARS).collect();

@@ -153,7 +153,6 @@ impl Calls {
             prepared_statement_handle: statement.handle(),
             dataset_schema: encoded(&portable_schema(&prepared.schema))?,
             parameter_schema: encoded(&portable_schema(&parameters))?,
-            ..Default::default()
         })
     }
 

@@ -95,6 +95,11 @@ impl Inflow {
         }
     }
 
+    async fn is_packed(&mut self) -> Reply<bool> {
+        let front = self.bytes.fill_buf().await.map_err(unreadable)?;
+        Ok(front.starts_with(b"\x1f\x8b") || front.starts_with(b"\x28\xb5\x2f\xfd"))
+    }
+
     /// Returns its last byte. `most_bytes` holds for it as it is decoded too.
     async fn pour(mut self, writer: &mut Writer, most_bytes: u64) -> Reply<Option<u8>> {
         let (mut length, mut last) = (0, None);
@@ -251,6 +256,11 @@ pub async fn append(
         2 * usize::from(is_held_whole) + usize::from(files.consistency == Consistency::Available);
     let (files, _place) = inflow.admit(&shared, files, &path, times_held).await?;
 
+    if query.lines && inflow.is_packed().await? {
+        return Err(Problem::invalid(
+            "the body is gzip or zstd: say so in the header Content-Encoding",
+        ));
+    }
     let mut writer = files.start_append(&path, options).await?;
     if is_held_whole {
         let lines = as_lines(&inflow.whole(MAX_JSON_BYTES, "JSON that is to become lines").await?);

@@ -43,7 +43,7 @@ impl<T> ForS3<T> for crate::Result<T> {
 
 pub fn of_breach(breach: Breach) -> S3Error {
     let code = match breach {
-        Breach::TooLarge(_) | Breach::TooMuchAtOnce => Code::EntityTooLarge,
+        Breach::TooLarge(_) | Breach::HeldWhole => Code::EntityTooLarge,
         Breach::TooSlow => Code::RequestTimeout,
     };
     S3Error::with_message(code, breach.to_string())

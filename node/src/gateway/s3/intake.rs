@@ -98,12 +98,9 @@ pub fn watch_document(request: &mut Request) -> S3Result {
         request.extensions_mut().insert(document.clone());
         *request.body_mut() =
             Body::new(std::mem::take(request.body_mut()).inspect_frame(move |frame| {
-                document
-                    .0
-                    .lock()
-                    .as_mut()
-                    .zip(frame.data_ref())
-                    .map(|(claims, bytes)| claims.update(bytes));
+                if let Some((claims, bytes)) = document.0.lock().as_mut().zip(frame.data_ref()) {
+                    claims.update(bytes);
+                }
             }));
     }
     Ok(())

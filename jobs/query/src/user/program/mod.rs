@@ -218,7 +218,7 @@ impl Program {
         let cause = tokio::select! {
             status = talk => match status? {
                 status if status.success() => {
-                    reader.unfilled().for_each(|name| host.remark(format!("{} wrote rows without `{name}`", self.subject())));
+                    reader.unfilled().for_each(|name| host.remark(format!("{} wrote rows without `{name}`, in that letter case, or with only null for it", self.subject())));
                     return ending;
                 }
                 status => status.code().map_or(format!("was ended by signal {}", status.signal().unwrap_or(0)), |code| format!("failed with exit code {code}")),

@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 
 use arrow::{
-    array::{Array, RecordBatch},
+    array::{Array, ArrayRef, AsArray, RecordBatch, make_array},
     buffer::Buffer,
     compute::{CastOptions, cast_with_options},
-    datatypes::{FieldRef, SchemaRef},
+    datatypes::{DataType, FieldRef, Float32Type, Float64Type, SchemaRef},
     ipc::{reader::StreamDecoder, writer::StreamWriter},
 };
 use dunlin_dag::text::{Line, Lines};
 
 use crate::{
     Encoder, Error, Format,
-    cell::Spelling,
+    cell::{Spelling, type_name},
     error::{excerpt, no_such, position_of},
     extract::{
         Wanted,
@@ -30,6 +30,24 @@ pub enum RowWriter {
     Arrow(Box<StreamWriter<Vec<u8>>>),
 }
 
+/// Arrow would write binary as hex and those floats as null, and they would come back changed.
+fn is_beyond_json(values: &ArrayRef) -> bool {
+    match values.data_type() {
+        DataType::Float32 => {
+            values.as_primitive::<Float32Type>().iter().flatten().any(|it| !it.is_finite())
+        }
+        DataType::Float64 => {
+            values.as_primitive::<Float64Type>().iter().flatten().any(|it| !it.is_finite())
+        }
+        other if other.is_binary() => values.null_count() < values.len(),
+        _ => values
+            .to_data()
+            .child_data()
+            .iter()
+            .any(|child| is_beyond_json(&make_array(child.clone()))),
+    }
+}
+
 impl RowWriter {
     pub fn new(speaks_arrow: bool, schema: SchemaRef) -> Result<Self, Error> {
         Ok(match speaks_arrow {
@@ -41,7 +59,16 @@ impl RowWriter {
     /// `None` ends the rows.
     pub fn write(&mut self, batch: Option<&RecordBatch>) -> Result<Vec<u8>, Error> {
         match self {
-            Self::Json(encoder) => batch.map_or(Ok(Vec::new()), |batch| encoder.write(batch)),
+            Self::Json(encoder) => batch.map_or(Ok(Vec::new()), |batch| {
+                let mut columns = batch.schema_ref().fields().iter().zip(batch.columns());
+                match columns.find(|(_, column)| is_beyond_json(column)) {
+                    None => encoder.write(batch),
+                    Some((field, _)) => Err(Error::Failed(format!(
+                        "`{}` has binary, NaN or an infinity, which JSON cannot carry: give the program (format = 'arrow')",
+                        field.name()
+                    ))),
+                }
+            }),
             Self::Arrow(writer) => {
                 match batch {
                     Some(batch) => writer.write(batch)?,
@@ -158,6 +185,15 @@ fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch, Error
             return Err(format!(
                 "`{}` has fractions, and PRODUCE names a whole number",
                 field.name()
+            )
+            .into());
+        } else if column.data_type().is_numeric()
+            && (wanted.is_temporal() || *wanted == DataType::Boolean)
+        {
+            return Err(format!(
+                "`{}` is a number, and PRODUCE names a {}",
+                field.name(),
+                type_name(wanted)
             )
             .into());
         }
