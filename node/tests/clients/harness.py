@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+import struct
 import subprocess
 import time
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ import requests
 from adbc_driver_flightsql import dbapi
 from botocore.config import Config
 from botocore.exceptions import ClientError
+from pyarrow import flight
 
 MIB = 1 << 20
 # It only bounds a test that would otherwise hang.
@@ -114,6 +116,16 @@ def s3_client(url, key, verify=None, **config):
 def flight_client(url, key, **options):
     options = {"username": key.access_key, "password": key.secret_key, **options}
     return dbapi.connect(url, db_kwargs=options, autocommit=True)
+
+
+def flight_command(name, text=b""):
+    """One of Flight SQL's commands, with `text` as its first field."""
+
+    def field(number, value):
+        return struct.pack("BB", number << 3 | 2, len(value)) + value
+
+    kind = f"type.googleapis.com/arrow.flight.protocol.sql.Command{name}".encode()
+    return flight.FlightDescriptor.for_command(field(1, kind) + field(2, text and field(1, text)))
 
 
 def body_of(s3, bucket, key, **more):

@@ -5,8 +5,9 @@ import datetime
 import adbc_driver_manager as adbc
 import pyarrow as pa
 import pytest
+from pyarrow import flight
 
-from harness import Key, flight_client
+from harness import Key, flight_client, flight_command
 
 
 @pytest.fixture
@@ -98,6 +99,17 @@ def test_a_driver_gets_answers_to_its_questions(swarm):
         assert connection.adbc_get_objects().read_all().to_pylist() == [
             {"catalog_name": "dunlin", "catalog_db_schemas": schemas}
         ]
+
+
+def test_the_questions_that_only_jdbc_asks_are_answered_with_the_announced_schema(swarm):
+    client = flight.connect(swarm.nodes[0]["flight"])
+    token = client.authenticate_basic_token(swarm.key.access_key, swarm.key.secret_key)
+    options = flight.FlightCallOptions(headers=[token])
+    shapes = {"XdbcTypeInfo": (13, 19), "PrimaryKeys": (0, 6)}
+    for name, shape in (shapes | dict.fromkeys(["ExportedKeys", "ImportedKeys", "CrossReference"], (0, 13))).items():
+        info = client.get_flight_info(flight_command(f"Get{name}"), options)
+        answer = client.do_get(info.endpoints[0].ticket, options).read_all()
+        assert (answer.schema, answer.shape) == (info.schema, shape), name
 
 
 def test_errors_name_their_cause(swarm, cursor):

@@ -6,7 +6,6 @@ one fails here until it is given a place.
 
 import base64
 import re
-import struct
 from pathlib import Path
 
 import adbc_driver_manager as adbc
@@ -16,7 +15,7 @@ from botocore import UNSIGNED
 from botocore.exceptions import ClientError
 from pyarrow import flight
 
-from harness import Key, body_of, dunlin, eventually, keys_in, refused
+from harness import Key, body_of, dunlin, eventually, flight_command, keys_in, refused
 
 SECRET = b"password\nhunter2\n"
 OPEN_ROUTES = {"/health", "/ready", "/openapi.json"}
@@ -271,13 +270,7 @@ def flight_options(key):
 def test_every_flight_call_needs_a_key_and_a_ticket_is_none(world):
     client, script = flight.connect(world.swarm.nodes[0]["flight"]), b'SELECT * FROM "/vault/secret.csv"'
 
-    def field(number, value):
-        return struct.pack("BB", number << 3 | 2, len(value)) + value
-
-    command = field(1, b"type.googleapis.com/arrow.flight.protocol.sql.CommandStatementQuery") + field(
-        2, field(1, script)
-    )
-    query = flight.FlightDescriptor.for_command(command)
+    query = flight_command("StatementQuery", script)
     info = client.get_flight_info(query, flight_options(world.swarm.key))
     ticket = info.endpoints[0].ticket
     elsewhere = flight.connect(world.swarm.nodes[1]["flight"])

@@ -126,7 +126,7 @@ pub async fn serve(global: &Global, args: NodeArgs) -> Result<()> {
             signal = &mut stop => return Ok(signal?),
             peer = builder.clone().start() => peer?,
         };
-        let has_usual_port = peer.address().is_some_and(|address| address.ends_with(":7400"));
+        let has_usual_port = peer.address().is_some_and(|address| has_usual_port(&address));
         let gateways = peer.serve(ways_in.options(has_usual_port)?).await?;
         let [http, s3, flight] =
             [Gateway::Http, Gateway::S3, Gateway::Flight].map(|it| gateways.url(it));
@@ -155,6 +155,11 @@ pub async fn serve(global: &Global, args: NodeArgs) -> Result<()> {
             }
         }
     }
+}
+
+/// Nodes on the other loopback addresses share their machine, whatever their port.
+fn has_usual_port(address: &str) -> bool {
+    address == DEFAULT_LISTEN || address.ends_with(":7400") && !address.starts_with("127.")
 }
 
 /// The usual soft limit of 1,024 would be spent on the connections of a few hundred clients.
