@@ -1,8 +1,10 @@
 use std::{
     sync::{Arc, LazyLock},
+    task::{Poll, ready},
     time::Duration,
 };
 
+use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use rand::{
     RngExt, SeedableRng,
@@ -40,6 +42,14 @@ struct Inner {
     runtime: Handle,
     tasks: TaskTracker,
     stopping: CancellationToken,
+}
+
+struct Unfinished<T: Send + 'static>(Env, Option<BoxFuture<'static, T>>);
+
+impl<T: Send + 'static> Drop for Unfinished<T> {
+    fn drop(&mut self) {
+        self.1.take().filter(|_| !std::thread::panicking()).map(|work| self.0.spawn(work));
+    }
 }
 
 impl Env {
@@ -105,6 +115,21 @@ impl Env {
         self.0.tasks.spawn_on(until_stopped, &self.0.runtime)
     }
 
+    /// Runs `work` in the caller's task, which spares waking another thread. If the caller drops it,
+    /// it goes on in a task of its own.
+    pub fn see_through<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
+        &self,
+        work: F,
+    ) -> impl Future<Output = T> + use<T, F> {
+        let mut unfinished = Unfinished(self.clone(), Some(work.boxed()));
+        std::future::poll_fn(move |context| {
+            let Unfinished(_, work) = &mut unfinished;
+            let value = ready!(work.as_mut().map_or(Poll::Pending, |it| it.poll_unpin(context)));
+            *work = None;
+            Poll::Ready(value)
+        })
+    }
+
     /// Runs blocking or CPU-heavy `work` away from the threads that carry gossip.
     pub async fn offload<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
         if !self.0.has_threads {
@@ -127,5 +152,21 @@ impl Env {
     /// Waits until cancelled tasks and offloaded work have let go of what they held.
     pub async fn tasks_ended(&self) {
         self.0.tasks.wait().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::oneshot;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn work_that_is_seen_through_ends_though_its_caller_gives_up() {
+        let ((go, begun), (end, ended)) = (oneshot::channel(), oneshot::channel());
+        let work = Env::system().see_through(async { end.send(begun.await) });
+        assert!(work.now_or_never().is_none());
+        go.send(7).unwrap();
+        assert_eq!(ended.await, Ok(Ok(7)));
     }
 }

@@ -1,6 +1,12 @@
 use std::{
     collections::BTreeMap,
-    sync::{Arc, OnceLock},
+    future::poll_fn,
+    panic::AssertUnwindSafe,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    task::Poll,
 };
 
 use bytes::Bytes;
@@ -52,17 +58,22 @@ pub(crate) fn request_packet<C: Call>(to: Option<NodeId>, call: &C, bulk: Bytes)
 type Answer = BoxFuture<'static, Packet>;
 type Handler = Arc<dyn Fn(&[u8], Bytes) -> Result<Answer, DecodeError> + Send + Sync>;
 
+fn refuse(refusal: Refusal) -> Answer {
+    std::future::ready(refusal.into_packet()).boxed()
+}
+
 /// Hands each request to the handler of its method.
 #[derive(Clone)]
 pub struct Router {
     env: Env,
     id: Arc<OnceLock<NodeId>>,
     handlers: Arc<RwLock<BTreeMap<&'static str, Handler>>>,
+    calls: Arc<AtomicU64>,
 }
 
 impl Router {
     pub fn new(env: Env) -> Self {
-        Self { env, id: Arc::default(), handlers: Arc::default() }
+        Self { env, id: Arc::default(), handlers: Arc::default(), calls: Arc::default() }
     }
 
     /// Says which node this is, once its folder has been read. A client never does.
@@ -118,10 +129,27 @@ impl Router {
     /// The handler runs to its end even if the caller gives up. Handlers rely on that: they hold
     /// locks across disk writes, and must not let go while a write is in flight.
     pub async fn dispatch(&self, request: Packet) -> Option<Packet> {
-        match self.route(request) {
-            Ok(answer) => self.env.spawn(answer).await.ok().flatten(),
-            Err(refusal) => Some(refusal.into_packet()),
+        let mut answer = self.route(request).unwrap_or_else(refuse);
+        // Most that only read are answered at once, and need no task.
+        let first_step = poll_fn(|context| {
+            let _own_runtime = self.env.runtime().enter();
+            Poll::Ready(AssertUnwindSafe(&mut answer).catch_unwind().poll_unpin(context))
+        });
+        match first_step.await {
+            Poll::Ready(reply) => reply.ok(),
+            Poll::Pending => self.env.spawn(answer).await.ok().flatten(),
         }
+    }
+
+    /// For a request from the network, in a task that runs it to its end.
+    pub(crate) fn answer(&self, request: Packet) -> Answer {
+        self.calls.fetch_add(1, Relaxed);
+        self.route(request).unwrap_or_else(refuse)
+    }
+
+    /// How many requests have come from the network.
+    pub fn calls(&self) -> u64 {
+        self.calls.load(Relaxed)
     }
 
     fn route(&self, request: Packet) -> Result<Answer, Refusal> {

@@ -39,10 +39,13 @@ pub fn has_lately_stored(node: &Path, bytes: &[u8]) -> bool {
 
 /// Flips a bit in some file of `part` of a node's folder, and returns whether there was one.
 pub fn flip_a_bit(node: &Path, part: &str, dice: &Dice) -> io::Result<bool> {
-    let spared = if part == "log" { SPARED_LOG_BYTES } else { 0 };
-    let files = files_in(&node.join(part))
-        .map(|(path, file)| (path, file.len().saturating_sub(spared)))
-        .collect();
+    let open_to_rot = |(path, file): (PathBuf, fs::Metadata)| {
+        let written = || fs::read(&path).ok()?.iter().rposition(|byte| *byte != 0);
+        let before_the_end = || (written().unwrap_or(0) as u64).saturating_sub(SPARED_LOG_BYTES);
+        let length = if part == "log" { before_the_end() } else { file.len() };
+        (path, length)
+    };
+    let files = files_in(&node.join(part)).map(open_to_rot).collect();
     let Some((path, length)) =
         dice.shuffled::<(_, u64)>(files).into_iter().find(|(_, length)| *length > 0)
     else {

@@ -37,11 +37,9 @@ impl Change {
             Self::Truncate(length) => content.resize(*length, 0),
             Self::Write(offset, bytes) => {
                 content.resize(content.len().max(*offset), 0);
-                let overwritten = *offset..content.len().min(offset + bytes.len());
-                let after = content.split_off(overwritten.end);
-                content.truncate(overwritten.start);
-                content.extend_from_slice(bytes);
-                content.extend_from_slice(&after);
+                let (over, beyond) = bytes.split_at(bytes.len().min(content.len() - offset));
+                content[*offset..][..over.len()].copy_from_slice(over);
+                content.extend_from_slice(beyond);
             }
         }
     }

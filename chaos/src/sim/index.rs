@@ -33,6 +33,10 @@ impl Index for SimIndex {
         self.rows.get(key)
     }
 
+    fn may_hold(&self, key: &[u8]) -> bool {
+        self.rows.may_hold(key)
+    }
+
     fn scan(&self, range: &KeyRange, limit: usize) -> io::Result<Vec<(Bytes, Bytes)>> {
         self.rows.scan(range, limit)
     }

@@ -12,6 +12,9 @@ use rustix::buffer::spare_capacity;
 
 use crate::Env;
 
+/// Copying this much from the page cache takes less time than handing it to another thread.
+const INLINE_READ_BYTES: usize = 128 << 10;
+
 /// A node's folder. Names are `folder/file`.
 ///
 /// It promises as little as POSIX does. A power cut may keep any part of the bytes written since
@@ -36,6 +39,11 @@ pub trait DiskFile: Send + Sync {
     async fn write(&self, offset: u64, bytes: Bytes) -> io::Result<()>;
     async fn truncate(&self, length: u64) -> io::Result<()>;
     async fn sync(&self) -> io::Result<()>;
+
+    async fn write_and_sync(&self, offset: u64, bytes: Bytes) -> io::Result<()> {
+        self.write(offset, bytes).await?;
+        self.sync().await
+    }
 }
 
 /// A real folder.
@@ -111,6 +119,21 @@ pub(super) fn free_bytes(path: &Path) -> io::Result<u64> {
     Ok(system.f_bavail.saturating_mul(system.f_frsize))
 }
 
+/// Fills `bytes` as far as that takes no waiting for the disk, and returns whether that was all.
+#[cfg(target_os = "linux")]
+fn read_if_cached(file: &File, offset: u64, length: usize, bytes: &mut Vec<u8>) -> bool {
+    use rustix::io::{ReadWriteFlags, preadv2};
+    bytes.resize(length, 0);
+    let read = preadv2(file, &mut [io::IoSliceMut::new(bytes)], offset, ReadWriteFlags::NOWAIT);
+    bytes.truncate(read.unwrap_or(0));
+    bytes.len() == length
+}
+
+#[cfg(not(target_os = "linux"))]
+fn read_if_cached(_: &File, _: u64, _: usize, _: &mut Vec<u8>) -> bool {
+    false
+}
+
 struct OpenFile {
     env: Env,
     file: Arc<File>,
@@ -128,6 +151,9 @@ impl DiskFile for OpenFile {
     async fn read(&self, offset: u64, length: usize) -> io::Result<Bytes> {
         // Allocated here, so that idle blocking threads do not each keep a heap of large buffers.
         let mut bytes = Vec::with_capacity(length);
+        if length <= INLINE_READ_BYTES && read_if_cached(&self.file, offset, length, &mut bytes) {
+            return Ok(bytes.into());
+        }
         let read = move |file: &File| {
             // Unlike `read_exact_at`, this needs no buffer that has been zeroed first.
             while let filled = bytes.len()
@@ -154,5 +180,10 @@ impl DiskFile for OpenFile {
 
     async fn sync(&self) -> io::Result<()> {
         self.with(File::sync_data).await
+    }
+
+    async fn write_and_sync(&self, offset: u64, bytes: Bytes) -> io::Result<()> {
+        self.with(move |file| file.write_all_at(&bytes, offset).and_then(|()| file.sync_data()))
+            .await
     }
 }

@@ -44,6 +44,10 @@ impl KeyRange {
 /// so no acknowledgement may depend on it. Its methods block: call them through `Env::offload`.
 pub trait Index: Send + Sync {
     fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>>;
+    /// False only if it has no such key. This one never blocks.
+    fn may_hold(&self, _key: &[u8]) -> bool {
+        true
+    }
     fn scan(&self, range: &KeyRange, limit: usize) -> io::Result<Vec<(Bytes, Bytes)>>;
     /// Readers see all of `changes` or none.
     fn apply(&self, changes: Vec<IndexChange>) -> io::Result<()>;
@@ -73,6 +77,10 @@ pub struct MemoryIndex(Mutex<BTreeMap<Bytes, Bytes>>);
 impl Index for MemoryIndex {
     fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
         Ok(self.0.lock().get(key).cloned())
+    }
+
+    fn may_hold(&self, key: &[u8]) -> bool {
+        self.0.lock().contains_key(key)
     }
 
     fn scan(&self, range: &KeyRange, limit: usize) -> io::Result<Vec<(Bytes, Bytes)>> {

@@ -10,15 +10,18 @@ use std::{
     time::Duration,
 };
 
-use libp2p::core::muxing::{StreamMuxerBox, StreamMuxerExt, SubstreamBox};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Semaphore, mpsc, oneshot},
     task::AbortHandle,
     time::{Instant, timeout_at},
 };
+use yamux::Stream;
 
-use super::wire::{self, Lengths};
+use super::{
+    muxer::Muxer,
+    wire::{self, Lengths},
+};
 use crate::{
     CallError, Env,
     seam::{Lane, Packet},
@@ -33,19 +36,19 @@ const MAX_CALLS: usize = 8192;
 /// notice that a machine has gone.
 const SILENCE: Duration = Duration::from_millis(1900);
 
-type StreamRequest = oneshot::Sender<SubstreamBox>;
+type StreamRequest = oneshot::Sender<Stream>;
 
 pub struct Connection {
     driver: AbortHandle,
     opener: mpsc::Sender<StreamRequest>,
-    idle: Mutex<Vec<SubstreamBox>>,
+    idle: Mutex<Vec<Stream>>,
     calls: Semaphore,
     lanes: [Semaphore; 4],
     replies: AtomicU64,
 }
 
 impl Connection {
-    pub fn new(env: &Env, muxer: StreamMuxerBox) -> Arc<Self> {
+    pub fn new(env: &Env, muxer: Muxer) -> Arc<Self> {
         let (opener, requests) = mpsc::channel(16);
         Arc::new(Self {
             driver: env.spawn(drive(muxer, requests)).abort_handle(),
@@ -95,7 +98,7 @@ impl Connection {
         }
     }
 
-    async fn stream(&self) -> Option<SubstreamBox> {
+    async fn stream(&self) -> Option<Stream> {
         if let Some(stream) = self.idle.lock().pop().filter(|_| self.is_open()) {
             return Some(stream);
         }
@@ -105,14 +108,14 @@ impl Connection {
     }
 }
 
-async fn exchange(stream: &mut SubstreamBox, request: Packet) -> io::Result<Packet> {
+async fn exchange(stream: &mut Stream, request: Packet) -> io::Result<Packet> {
     wire::write(stream, &request).await?;
     drop(request);
     Lengths::read(stream).await?.map_err(io::Error::other)?.read_packet(stream).await
 }
 
 /// Moves the connection's bytes and opens its streams, until it breaks or is dropped.
-async fn drive(mut muxer: StreamMuxerBox, mut requests: mpsc::Receiver<StreamRequest>) {
+async fn drive(mut muxer: Muxer, mut requests: mpsc::Receiver<StreamRequest>) {
     let mut waiting = None;
     poll_fn(|context| {
         use std::task::Poll::{Pending, Ready};
@@ -124,14 +127,14 @@ async fn drive(mut muxer: StreamMuxerBox, mut requests: mpsc::Receiver<StreamReq
                     Pending => break,
                 }
             }
-            match muxer.poll_outbound_unpin(context) {
-                Ready(Ok(stream)) => waiting.take().map(|request| request.send(stream)),
-                Ready(Err(_)) => return Ready(()),
+            match muxer.poll_open(context) {
+                Ready(Some(stream)) => waiting.take().map(|request| request.send(stream)),
+                Ready(None) => return Ready(()),
                 Pending => break,
             };
         }
         // The listener opens no streams, so this is ready only when the connection has ended.
-        muxer.poll_inbound_unpin(context).map(drop)
+        muxer.poll_accept(context).map(drop)
     })
     .await;
 }

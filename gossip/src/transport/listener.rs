@@ -2,11 +2,12 @@
 
 use std::{future::poll_fn, io, sync::Arc, time::Duration};
 
-use libp2p::core::muxing::{StreamMuxerBox, StreamMuxerExt, SubstreamBox};
 use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
+use yamux::Stream;
 
 use super::{
     handshake::Handshake,
+    muxer::Muxer,
     wire::{self, Lengths, MAX_BULK_BYTES},
 };
 use crate::{Env, Router};
@@ -51,14 +52,14 @@ pub async fn accept(listener: TcpListener, env: Env, handshake: Arc<Handshake>, 
 }
 
 impl Server {
-    async fn serve_connection(self, mut muxer: StreamMuxerBox) {
-        while let Ok(stream) = poll_fn(|context| muxer.poll_inbound_unpin(context)).await {
+    async fn serve_connection(self, mut muxer: Muxer) {
+        while let Some(stream) = poll_fn(|context| muxer.poll_accept(context)).await {
             self.env.spawn(self.clone().serve_stream(stream));
         }
     }
 
     /// Answers calls until the stream ends or carries something that is no packet.
-    async fn serve_stream(self, mut stream: SubstreamBox) -> io::Result<()> {
+    async fn serve_stream(self, mut stream: Stream) -> io::Result<()> {
         loop {
             let lengths = match Lengths::read(&mut stream).await? {
                 Ok(lengths) => lengths,
@@ -70,7 +71,7 @@ impl Server {
             };
             let room = self.bulk_room.acquire_many(lengths.bulk()).await;
             let request = timeout(PACKET_TIMEOUT, lengths.read_packet(&mut stream)).await??;
-            let Some(reply) = self.router.dispatch(request).await else { return Ok(()) };
+            let reply = self.router.answer(request).await;
             drop(room);
             timeout(PACKET_TIMEOUT, wire::write(&mut stream, &reply)).await??;
         }

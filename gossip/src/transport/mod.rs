@@ -11,8 +11,10 @@ mod admission;
 mod connection;
 mod handshake;
 mod listener;
+mod muxer;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod wire;
 
 use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc};

@@ -2,7 +2,6 @@ use std::{future::poll_fn, time::Duration};
 
 use bytes::Bytes;
 use futures::{AsyncWriteExt, future::join_all, io::Cursor};
-use libp2p::core::muxing::StreamMuxerExt;
 use proptest::{collection::vec, prelude::*};
 use serde::{Deserialize, Serialize};
 
@@ -113,8 +112,8 @@ async fn a_stopped_node_is_unreachable_and_a_restarted_one_is_dialled_again() {
 async fn refusal_of(server: &Contact, bytes: &[u8]) -> String {
     let handshake = Handshake::new(SECRET.parse().unwrap()).unwrap();
     let mut muxer = handshake.dial(&server.address).await.unwrap();
-    let mut stream = poll_fn(|context| muxer.poll_outbound_unpin(context)).await.unwrap();
-    tokio::spawn(poll_fn(move |context| muxer.poll_inbound_unpin(context)));
+    let mut stream = poll_fn(|context| muxer.poll_open(context)).await.unwrap();
+    tokio::spawn(poll_fn(move |context| muxer.poll_accept(context)));
     stream.write_all(bytes).await.unwrap();
     let lengths = Lengths::read(&mut stream).await.unwrap().unwrap();
     let reply = lengths.read_packet(&mut stream).await.unwrap();

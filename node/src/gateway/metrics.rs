@@ -147,6 +147,8 @@ impl Shared {
                 ConstCounter::new(seconds),
             );
         }
+        let calls = ConstCounter::new(self.peer.store.rpc().router.calls());
+        now.register("calls", "Calls that other nodes and clients have made of it", calls);
         let mut text = String::new();
         [&now, &self.metrics.registry]
             .into_iter()

@@ -158,12 +158,9 @@ impl<'a> Placing<'a> {
     fn send_to(&self, node: &Member) -> impl Future<Output = Result<(), String>> + use<> {
         let (rpc, node, stored) = (self.rpc.clone(), node.contact.clone(), self.stored.clone());
         let keep = self.keep;
-        let task = self.rpc.env.spawn(async move {
+        self.rpc.env.see_through(async move {
             let reply = rpc.transfer(&node, &keep, stored, 20 * patience(keep.stored_bytes)).await;
             reply.map_err(|error| error.to_string())?.0.map_err(|error| error.to_string())
-        });
-        task.map(|ended| {
-            ended.ok().flatten().unwrap_or_else(|| Err("this peer is stopping".into()))
         })
     }
 }

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Error, FilePath, Result, Ring,
     extent::{Owner, WriteId},
-    register::Key,
+    register::{Key, Sequel},
 };
 
 pub struct Batch<'a> {
@@ -25,27 +25,39 @@ pub struct Batch<'a> {
 }
 
 impl Batch<'_> {
-    /// The chosen head, with every operation applied, and each one's outcome.
-    pub async fn commit(&self) -> Result<(Sight, Vec<Outcome>)> {
+    /// The chosen head, with every operation applied, and each one's outcome. `sequel` is what the
+    /// last round on the path has left, and then what this one leaves.
+    pub async fn commit(&self, sequel: &mut Option<Sequel>) -> Result<(Sight, Vec<Outcome>)> {
         let key = Key::Head(self.path.clone());
         if self.operations.is_empty() {
             return Ok((Sight::of(&self.files.registers.read(&key).await?)?, Vec::new()));
         }
         let mut proposed = false;
-        match self.propose(&key, &mut proposed).await {
+        match self.propose(&key, sequel, &mut proposed).await {
             // Some home may have accepted it, and the next proposer would then complete it.
             Err(error) if proposed => Err(Error::Unknown(error.to_string())),
             outcome => outcome,
         }
     }
 
-    async fn propose(&self, key: &Key, proposed: &mut bool) -> Result<(Sight, Vec<Outcome>)> {
+    async fn propose(
+        &self,
+        key: &Key,
+        sequel: &mut Option<Sequel>,
+        proposed: &mut bool,
+    ) -> Result<(Sight, Vec<Outcome>)> {
         let Files { registers, view, rpc, .. } = self.files;
         let mut stamp =
             self.operations.iter().map(|operation| operation.seen).max().unwrap_or_default();
         let prepare = || async { registers.prepare(&view.ring(), key).await };
-        let (mut prepared, mut contents) =
-            futures::join!(prepare(), self.store_carried_bytes(stamp));
+        let resumed = sequel.take().and_then(|sequel| registers.resume(sequel));
+        let first = async {
+            match resumed {
+                Some(prepared) => Ok(prepared),
+                None => prepare().await,
+            }
+        };
+        let (mut prepared, mut contents) = futures::join!(first, self.store_carried_bytes(stamp));
 
         let mut attempts = registers.attempts();
         loop {
@@ -63,7 +75,8 @@ impl Batch<'_> {
                     let entry = value.catalog_entry(key);
                     *proposed = true;
                     match registers.accept(prepared, value).await {
-                        Ok(()) => {
+                        Ok(next) => {
+                            *sequel = next;
                             self.catalog.announce(entry).await;
                             return Ok((Sight { is_stored: true, ..sight }, outcomes));
                         }

@@ -17,10 +17,11 @@ use super::{
     operation::{Operation, Outcome},
     route::Routed,
 };
-use crate::{Epoch, FilePath, Result};
+use crate::{Epoch, FilePath, Result, register::Sequel};
 
 const MAX_BATCH_OPERATIONS: usize = 1024;
 const MAX_BATCH_BYTES: u32 = 1 << 20;
+const MAX_SEQUELS: usize = 1024;
 
 #[derive(Serialize, Deserialize)]
 pub struct ReadHead {
@@ -55,17 +56,23 @@ impl Call for Submit {
 
 type WriteReply = RpcReplyPort<Result<(Seen, Outcome)>>;
 
-#[expect(clippy::large_enum_variant, reason = "each is boxed on its way to the actor")]
 enum Event {
     Read(FilePath, RpcReplyPort<Result<Sight>>),
     Write(FilePath, Operation, WriteReply),
-    RoundEnded(FilePath),
+    RoundEnded(FilePath, Option<Sequel>),
 }
 
 #[derive(Default)]
 struct Queue {
     reads: Vec<RpcReplyPort<Result<Sight>>>,
     writes: VecDeque<(Operation, WriteReply)>,
+}
+
+#[derive(Default)]
+struct Paths {
+    /// A path is here while a round runs on it. The mailbox bounds what waits.
+    busy: BTreeMap<FilePath, Queue>,
+    sequels: BTreeMap<FilePath, Sequel>,
 }
 
 #[derive(Clone)]
@@ -98,16 +105,20 @@ pub async fn start(files: &Files, catalog: &Catalog, supervisor: &Supervisor) ->
 }
 
 /// Frees the path when its round ends, even by a panic.
-struct Turn(ActorRef<Event>, FilePath);
+struct Turn {
+    batcher: ActorRef<Event>,
+    path: FilePath,
+    sequel: Option<Sequel>,
+}
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.0.send_message(Event::RoundEnded(self.1.clone())).ok();
+        self.batcher.send_message(Event::RoundEnded(self.path.clone(), self.sequel.take())).ok();
     }
 }
 
 impl Batcher {
-    fn begin_round(&self, turn: Turn, queue: &mut Queue) {
+    fn begin_round(&self, mut turn: Turn, queue: &mut Queue) {
         let mut room = self.files.view.ring().settings.extent_bytes.min(MAX_BATCH_BYTES) as usize;
         let fitting =
             queue.writes.iter().take(MAX_BATCH_OPERATIONS).take_while(|(operation, _)| {
@@ -121,9 +132,13 @@ impl Batcher {
 
         let Self { files, catalog } = self.clone();
         self.files.rpc.env.spawn(async move {
-            let batch =
-                Batch { files: &files, catalog: &catalog, path: &turn.1, operations: &operations };
-            let chosen = batch.commit().await;
+            let batch = Batch {
+                files: &files,
+                catalog: &catalog,
+                path: &turn.path,
+                operations: &operations,
+            };
+            let chosen = batch.commit(&mut turn.sequel).await;
             for (number, writer) in writers.into_iter().enumerate() {
                 let outcome = chosen
                     .as_ref()
@@ -133,7 +148,7 @@ impl Batcher {
             // Writes can fail where reads would not, as when every disk is full.
             let read = match chosen {
                 Err(_) if !readers.is_empty() && !operations.is_empty() => {
-                    Batch { operations: &[], ..batch }.commit().await
+                    Batch { operations: &[], ..batch }.commit(&mut None).await
                 }
                 chosen => chosen,
             };
@@ -149,8 +164,7 @@ impl Batcher {
 
 impl Actor for Batcher {
     type Msg = Event;
-    /// A path is here while a round runs on it. The mailbox bounds what waits.
-    type State = BTreeMap<FilePath, Queue>;
+    type State = Paths;
     type Arguments = ();
 
     async fn pre_start(
@@ -158,28 +172,33 @@ impl Actor for Batcher {
         _: ActorRef<Event>,
         (): (),
     ) -> Result<Self::State, ActorProcessingErr> {
-        Ok(BTreeMap::new())
+        Ok(Paths::default())
     }
 
     async fn handle(
         &self,
         myself: ActorRef<Event>,
         event: Event,
-        busy: &mut Self::State,
+        Paths { busy, sequels }: &mut Paths,
     ) -> Result<(), ActorProcessingErr> {
-        let (Event::Read(path, _) | Event::Write(path, ..) | Event::RoundEnded(path)) = &event;
+        let (Event::Read(path, _) | Event::Write(path, ..) | Event::RoundEnded(path, _)) = &event;
         let path = path.clone();
-        let is_free = matches!(event, Event::RoundEnded(_)) || !busy.contains_key(&path);
+        let is_free = matches!(event, Event::RoundEnded(..)) || !busy.contains_key(&path);
         let queue = busy.entry(path.clone()).or_default();
         match event {
             Event::Read(_, reply) => queue.reads.push(reply),
             Event::Write(_, operation, reply) => queue.writes.push_back((operation, reply)),
-            Event::RoundEnded(_) => {}
+            Event::RoundEnded(path, sequel) => {
+                if sequels.len() >= MAX_SEQUELS {
+                    sequels.clear();
+                }
+                sequels.extend(sequel.map(|sequel| (path, sequel)));
+            }
         }
         if queue.reads.is_empty() && queue.writes.is_empty() {
             busy.remove(&path);
         } else if is_free {
-            self.begin_round(Turn(myself, path), queue);
+            self.begin_round(Turn { batcher: myself, sequel: sequels.remove(&path), path }, queue);
         }
         Ok(())
     }

@@ -23,7 +23,7 @@ use super::{
 use crate::{
     Copies, FilePath, Result,
     extent::{Extents, MAX_EXTENT_BYTES, WriteId},
-    register::{Home, Registers},
+    register::{Home, Key, Registers},
     ring::View,
     upkeep::Board,
 };
@@ -271,8 +271,15 @@ impl Files {
     }
 
     pub(crate) async fn sight(&self, path: &FilePath) -> Result<Sight> {
-        let sight: Sight =
-            self.ask(path.as_str(), |epoch| ReadHead { epoch, path: path.clone() }).await?;
+        // A client would need a connection to each home.
+        let glimpse = match self.rpc.router.id() {
+            Some(_) => self.registers.glimpse(&Key::Head(path.clone())).await,
+            None => None,
+        };
+        let sight = match glimpse {
+            Some(reading) => Sight::of(&reading)?,
+            None => self.ask(path.as_str(), |epoch| ReadHead { epoch, path: path.clone() }).await?,
+        };
         self.saw(path, Seen::of(&sight.head));
         Ok(sight)
     }

@@ -26,7 +26,8 @@ impl Log {
     }
 
     pub fn is_worth_cleaning(&self, is_quiet: bool) -> bool {
-        let live = self.shared.checkpoint.lock().live_bytes;
+        let fresh = self.shared.fresh.lock().bytes();
+        let live = fresh + self.shared.checkpoint.lock().live_bytes;
         let tolerated = match is_quiet {
             true => QUIET_GARBAGE_BYTES + live / QUIET_LIVE_PER_GARBAGE,
             false => BUSY_GARBAGE_BYTES + live,
@@ -121,6 +122,7 @@ impl Log {
             })?;
             Ok(found)
         };
+        self.shared.index_the_fresh().await?;
         self.shared.with_index(search).await
     }
 }

@@ -1,4 +1,4 @@
-//! A segment is a run of groups, one for each fsync. Numbers are little-endian.
+//! A segment is a run of groups, one for each fsync. The last may end in zeros. Numbers are little-endian.
 //!
 //! ```text
 //! group  = "DLG1" | length of its records: u32 | check: [u8; 8] | record…

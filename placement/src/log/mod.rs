@@ -7,6 +7,7 @@
 
 mod cleaning;
 mod format;
+mod fresh;
 mod recovery;
 mod writer;
 
@@ -30,6 +31,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 #[cfg(test)]
 pub(crate) use self::format::{decode_group, decode_record, encode_group};
 use self::{
+    fresh::Fresh,
     recovery::Checkpoint,
     writer::{Request, Task, Writer},
 };
@@ -123,6 +125,9 @@ struct Shared {
     disk: Arc<dyn Disk>,
     index: Arc<dyn Index>,
     checkpoint: Mutex<Checkpoint>,
+    fresh: Mutex<Fresh>,
+    /// Held to change the index.
+    indexing: tokio::sync::Mutex<()>,
     open_segments: Mutex<BTreeMap<u32, Arc<dyn DiskFile>>>,
     /// Every segment, and its size.
     sizes: Mutex<BTreeMap<u32, u32>>,
@@ -151,13 +156,16 @@ impl Shared {
         &self,
         work: impl FnOnce(&dyn Index) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let is_believed = || match self.index_failed.load(Ordering::Acquire) {
+        self.check_index()?;
+        let outcome = self.with_raw_index(work).await;
+        self.check_index().and(outcome)
+    }
+
+    fn check_index(&self) -> io::Result<()> {
+        match self.index_failed.load(Ordering::Acquire) {
             true => Err(io::Error::other("its index has failed, and is being rebuilt")),
             false => Ok(()),
-        };
-        is_believed()?;
-        let outcome = self.with_raw_index(work).await;
-        is_believed().and(outcome)
+        }
     }
 
     async fn with_raw_index<T: Send + 'static>(
@@ -170,10 +178,25 @@ impl Shared {
     }
 
     async fn rows(&self, keys: Vec<Bytes>) -> io::Result<Vec<Option<Row>>> {
-        let find = |index: &dyn Index, key: Bytes| {
-            Ok(index.get(&key)?.map(|row| codec::decode(&row)).transpose()?)
+        self.check_index()?;
+        let known: Vec<_> = {
+            let fresh = self.fresh.lock();
+            keys.iter().map(|key| fresh.rows.get(key).cloned()).collect()
         };
-        self.with_index(move |index| keys.into_iter().map(|key| find(index, key)).collect()).await
+        let is_absent = |key| (!self.index.may_hold(key)).then_some(None);
+        let known: Vec<_> =
+            known.into_iter().zip(&keys).map(|(row, key)| row.or_else(|| is_absent(key))).collect();
+        if known.iter().all(Option::is_some) {
+            return self.check_index().map(|()| known.into_iter().flatten().collect());
+        }
+        let find = |index: &dyn Index, (key, known): (Bytes, _)| match known {
+            Some(row) => Ok(row),
+            None => Ok(index.get(&key)?.map(|row| codec::decode(&row)).transpose()?),
+        };
+        self.with_index(move |index| {
+            keys.into_iter().zip(known).map(|it| find(index, it)).collect()
+        })
+        .await
     }
 
     async fn record(&self, row: &Row) -> io::Result<Record> {
@@ -227,6 +250,8 @@ impl Log {
             disk,
             index,
             checkpoint: Mutex::default(),
+            fresh: Mutex::default(),
+            indexing: Default::default(),
             open_segments: Mutex::default(),
             sizes: Mutex::default(),
             index_failed: AtomicBool::new(false),
@@ -264,6 +289,9 @@ impl Log {
         let whole = KeyRange::with_prefix(&space.key(&[]));
         let end = names.end.as_ref().map(|end| space.key(end)).or(whole.end);
         let keys = KeyRange { start: space.key(&names.start), end };
+        if self.shared.fresh.lock().has_any_in(&keys) {
+            self.shared.index_the_fresh().await?;
+        }
         let decode = |(key, row): (Bytes, Bytes)| Ok((key.slice(1..), codec::decode(&row)?));
         let scan =
             move |index: &dyn Index| index.scan(&keys, limit)?.into_iter().map(decode).collect();
@@ -319,7 +347,7 @@ impl Log {
     }
 
     pub fn end(&self) -> Position {
-        self.shared.checkpoint.lock().end
+        self.shared.fresh.lock().end
     }
 
     /// The last place at which records were lost whose keys are not known.

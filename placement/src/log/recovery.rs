@@ -1,4 +1,4 @@
-//! Bringing the index level with the log, at a start and after every group.
+//! Bringing the index level with the log, at a start and behind the writer.
 
 use std::{collections::BTreeMap, io, sync::atomic::Ordering};
 
@@ -39,7 +39,7 @@ pub fn damaged(at: Position) -> io::Error {
 /// Indexes `rows`, which must be durable and reach up to `end`.
 pub async fn advance(
     shared: &Shared,
-    rows: Vec<(Bytes, Option<Row>)>,
+    rows: impl IntoIterator<Item = (Bytes, Option<Row>)>,
     end: Position,
 ) -> io::Result<()> {
     let mut checkpoint = Checkpoint { end, ..*shared.checkpoint.lock() };
@@ -48,6 +48,9 @@ pub async fn advance(
         let mut changes = Vec::new();
         for (key, row) in newest {
             let (old, new) = (index.get(&key)?, row.as_ref().map(codec::encode));
+            if old == new {
+                continue;
+            }
             for version in old.iter().chain(&new) {
                 checkpoint.digest ^= row_digest(&key, version);
             }
@@ -60,9 +63,6 @@ pub async fn advance(
         index.apply(changes).map(|()| checkpoint)
     };
     *shared.checkpoint.lock() = shared.with_raw_index(apply).await?;
-    let mut sizes = shared.sizes.lock();
-    let size = sizes.entry(end.segment).or_default();
-    *size = end.offset.max(*size);
     Ok(())
 }
 
@@ -91,6 +91,8 @@ pub async fn recover(shared: &Shared) -> io::Result<()> {
     shared.sizes.lock().clone_from(&sizes);
 
     catch_up(shared, &sizes).await?;
+    let end = shared.checkpoint.lock().end;
+    shared.fresh.lock().end = end;
     shared.index_failed.store(false, Ordering::Release);
     Ok(())
 }
@@ -125,13 +127,18 @@ fn note_loss(shared: &Shared, at: Position) {
 
 /// Leaves the index marked as failed: whether to believe it depends on what was lost.
 pub async fn rebuild(shared: &Shared) -> io::Result<()> {
+    let _alone = shared.indexing.lock().await;
     shared.index_failed.store(true, Ordering::Release);
     shared.with_raw_index(|index| index.clear()).await?;
-    let before = std::mem::take(&mut *shared.checkpoint.lock());
+    *shared.checkpoint.lock() = Checkpoint::default();
     let first = shared.sizes.lock().keys().next().copied().unwrap_or(1);
     let start = Position { segment: first, offset: 0 };
-    // If it fails, the writer must still know where the log ends.
-    replay(shared, start).await.inspect_err(|_| *shared.checkpoint.lock() = before)?;
+    replay(shared, start).await?;
+    let end = shared.checkpoint.lock().end;
+    shared.fresh.lock().rows.clear();
+    if std::mem::replace(&mut shared.fresh.lock().end, end) > end {
+        note_loss(shared, end);
+    }
 
     let oldest = shared.with_raw_index(|index| index.get(&Space::Node.key(OLDEST_SEGMENT))).await?;
     let oldest = oldest.map(|row| codec::decode::<Row>(&row)?.note::<u32>()).transpose()?;
@@ -172,7 +179,7 @@ async fn replay(shared: &Shared, start: Position) -> io::Result<()> {
         let mut rows: Vec<_> = records.into_iter().map(|(record, row)| (record.key, row)).collect();
         // Replaying from `from` again is harmless, so the checkpoint moves only with the last part.
         while rows.len() > PAGE_ROWS {
-            advance(shared, rows.drain(..PAGE_ROWS).collect(), from).await?;
+            advance(shared, rows.drain(..PAGE_ROWS).collect::<Vec<_>>(), from).await?;
         }
         advance(shared, rows, end).await?;
     }

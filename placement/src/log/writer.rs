@@ -9,6 +9,11 @@ use super::{FOLDER, Position, Record, Shared, format, recovery, segment_name};
 /// Cleaning one takes several times this much memory.
 const SEGMENT_BYTES: u32 = 8 << 20;
 const GROUP_BYTES: usize = 4 << 20;
+/// A file system syncs sooner when the file has not grown. So a busy log writes zeros ahead of its
+/// small groups: this many for each group since it was last quiet, up to a limit.
+const PADDING_STEP_BYTES: usize = 2 << 10;
+const MAX_PADDING_BYTES: usize = 1 << 20;
+const SMALL_GROUP_BYTES: usize = 32 << 10;
 
 type Done = RpcReplyPort<Result<(), String>>;
 
@@ -39,6 +44,9 @@ pub struct Group {
     /// False if a failed group, or a crashed predecessor's, may lie past the end of the log.
     tail_is_clean: bool,
     is_capped: bool,
+    /// Where the zeros after the last group end, and how many to write next.
+    padded_to: u32,
+    next_padding: usize,
 }
 
 fn reply(outcome: io::Result<()>, waiting: impl IntoIterator<Item = Done>) {
@@ -60,45 +68,58 @@ impl Writer {
 
     /// Later answers assume that a failed group never happened: make that true.
     async fn clean_end(&self, group: &mut Group) -> io::Result<Position> {
-        let end = self.0.checkpoint.lock().end;
+        let end = self.0.fresh.lock().end;
         if !group.tail_is_clean {
             let file = self.0.segment(end.segment).await?;
             file.truncate(end.offset.into()).await?;
             file.sync().await?;
-            group.tail_is_clean = true;
+            (group.tail_is_clean, group.padded_to, group.next_padding) = (true, 0, 0);
         }
         Ok(end)
     }
 
+    /// In any segment but the last, zeros would be taken for lost records.
+    async fn bare_end(&self, group: &mut Group) -> io::Result<Position> {
+        group.tail_is_clean &= group.padded_to == 0;
+        self.clean_end(group).await
+    }
+
     async fn roll(&self, group: &mut Group) -> io::Result<Position> {
-        let at = Position { segment: self.clean_end(group).await?.segment + 1, offset: 0 };
+        let at = Position { segment: self.bare_end(group).await?.segment + 1, offset: 0 };
         self.0.disk.create(&segment_name(at.segment)).await?;
         self.0.disk.sync_folder(FOLDER).await?;
-        recovery::advance(&self.0, Vec::new(), at).await.map(|()| at)
+        self.0.publish([].into_iter(), at).await;
+        Ok(at)
     }
 
     async fn append(&self, records: Vec<Record>, group: &mut Group) -> io::Result<()> {
-        self.0.with_index(|_| Ok(())).await?;
+        self.0.check_index()?;
         let mut at = self.clean_end(group).await?;
         if at.offset >= SEGMENT_BYTES {
             at = self.roll(group).await?;
         }
-        let (bytes, rows) = format::encode_group(at, &records);
+        let (mut bytes, rows) = format::encode_group(at, &records);
         let end = Position { offset: at.offset + bytes.len() as u32, ..at };
+        if end.offset > group.padded_to
+            && bytes.len() <= SMALL_GROUP_BYTES
+            && group.next_padding > 0
+        {
+            bytes.resize(bytes.len() + group.next_padding, 0);
+            group.padded_to = at.offset + bytes.len() as u32;
+        }
+        group.next_padding = MAX_PADDING_BYTES.min(group.next_padding + PADDING_STEP_BYTES);
         let file = self.0.segment(at.segment).await?;
         group.tail_is_clean = false;
-        file.write(at.offset.into(), bytes.into()).await?;
         // G1: every promise, acceptance and small extent is acknowledged after this line.
-        file.sync().await?;
+        file.write_and_sync(at.offset.into(), bytes.into()).await?;
 
         group.is_capped = records.is_empty();
-        let rows = records.into_iter().map(|record| record.key).zip(rows).collect();
-        recovery::advance(&self.0, rows, end).await?;
+        self.0.publish(records.into_iter().map(|record| record.key).zip(rows), end).await;
         group.tail_is_clean = true;
         Ok(())
     }
 
-    /// Runs between groups, so the index is level with the log.
+    /// Runs between groups, so no row changes meanwhile.
     async fn carry_out(&self, task: Task, group: &mut Group) -> io::Result<()> {
         match task {
             Task::Put(records) => self.append(records, group).await,
@@ -112,9 +133,13 @@ impl Writer {
             }
             Task::Roll => self.roll(group).await.map(drop),
             Task::Cap if group.is_capped => Ok(()),
-            Task::Cap => self.append(Vec::new(), group).await,
+            Task::Cap => {
+                self.bare_end(group).await?;
+                group.next_padding = 0;
+                self.append(Vec::new(), group).await
+            }
             Task::RebuildIndex => {
-                self.clean_end(group).await?;
+                self.bare_end(group).await?;
                 recovery::rebuild(&self.0).await
             }
         }

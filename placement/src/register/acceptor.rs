@@ -48,7 +48,7 @@ mod tests {
     use crate::{Epoch, register::Value};
 
     fn ballot(epoch: u64, round: u64) -> Ballot {
-        Ballot { epoch: Epoch(epoch), round, nonce: 0 }
+        Ballot { epoch: Epoch(epoch), round, ..Ballot::default() }
     }
 
     fn accept(ballot: Ballot) -> Ask {

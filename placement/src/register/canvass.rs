@@ -38,7 +38,7 @@ pub struct Canvass<T> {
 }
 
 impl<T: Send + 'static> Canvass<T> {
-    /// The calls are tasks of their own, so slow homes still get them after the canvass ends.
+    /// Slow homes still get their calls after the canvass ends.
     pub fn begin<C: Call<Reply = Verdict<T>>>(
         rpc: &Rpc,
         view: &View,
@@ -48,9 +48,8 @@ impl<T: Send + 'static> Canvass<T> {
         let call = Arc::new(call);
         let start = |node: &Member| {
             let contact = node.contact.clone();
-            let task = rpc.env.spawn(ask(rpc.clone(), view.clone(), contact.clone(), call.clone()));
-            let stopped = || Err("this node is stopping".into());
-            task.map(move |ended| (contact, ended.ok().flatten().unwrap_or_else(stopped))).boxed()
+            let asking = ask(rpc.clone(), view.clone(), contact.clone(), call.clone());
+            rpc.env.see_through(asking).map(move |reply| (contact, reply)).boxed()
         };
         Self {
             rpc: rpc.clone(),
@@ -97,6 +96,11 @@ impl<T: Send + 'static> Canvass<T> {
         Ok(false)
     }
 
+    /// Lets the calls that are left go on by themselves.
+    pub fn into_answers(self) -> BTreeMap<NodeId, T> {
+        self.answers
+    }
+
     /// Spares the next canvass the wait for those that have not answered this one.
     pub fn doubt_the_silent(&self) {
         self.awaited.keys().for_each(|id| self.rpc.peers.missed(*id, self.began));
@@ -134,7 +138,13 @@ async fn ask<T, C: Call<Reply = Verdict<T>>>(
             Verdict::Outbid(ballot) => return Ok(Err(Setback::Outbid(ballot))),
             Verdict::Failed(cause) => return Err(cause),
             Verdict::NewerRing(ring) => {
-                view.adopt(ring).await.map_err(|error| error.to_string())?;
+                // A task, since it holds up every round on this node for as long as it is not polled.
+                let adopted = rpc.env.spawn(async move { view.adopt(ring).await }).await;
+                adopted
+                    .ok()
+                    .flatten()
+                    .ok_or("this node is stopping")?
+                    .map_err(|it| it.to_string())?;
                 return Ok(Err(Setback::NewerRing));
             }
             Verdict::OlderRing => drop(rpc.call(&node, &Tell(view.ring()), CALL_TIMEOUT).await),

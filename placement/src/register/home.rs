@@ -57,6 +57,12 @@ pub struct Report {
     pub clock: Timestamp,
 }
 
+impl Report {
+    pub fn ballot(&self) -> Option<Ballot> {
+        self.accepted.as_ref().map(|accepted| accepted.ballot)
+    }
+}
+
 impl Call for Round {
     const METHOD: &'static str = "register.round";
     type Reply = Verdict<Report>;

@@ -3,7 +3,7 @@
 //! To change one, a proposer has a majority *promise* to ignore lower ballots, takes the value
 //! that was accepted under the highest ballot among them, changes it, and has a majority *accept*
 //! the result. There is no leader to lose. A read that finds a majority on one ballot takes one
-//! round trip and writes nothing.
+//! round trip and writes nothing. A proposer that goes on at once needs no new promise.
 //!
 //! Every message names a ring epoch, and is answered only in that epoch.
 
@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::home::{Round, Verdict};
 pub use self::{
     home::{Gist, Home},
-    proposer::{Clocks, Reading, Registers},
+    proposer::{Clocks, Reading, Registers, Sequel},
     purge::Laggard,
 };
 use crate::{
@@ -66,6 +66,16 @@ pub struct Ballot {
     round: u64,
     /// Random for each attempt, so that no two share a ballot and none has to remember its last.
     nonce: u64,
+    /// Counts the values that have followed one another on a single promise.
+    step: u32,
+}
+
+impl Ballot {
+    /// No ballot lies between the two. So a home that has accepted this one has as good as promised
+    /// that one, and reported this one's value.
+    fn sequel(self) -> Option<Self> {
+        Some(Self { step: self.step.checked_add(1)?, ..self })
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,7 +1,8 @@
 //! One register through a change of the ring, in every order of its messages.
 //!
 //! The acceptor, the ring's changes, its quorums and the test for a one-round read are the shipped
-//! ones. Two writers each add their own bit to the value, while node 4 replaces node 1.
+//! ones. Two writers each add their own bit to the value, while node 4 replaces node 1. The first
+//! goes on to add another, without a new promise.
 
 use std::collections::BTreeMap;
 
@@ -26,7 +27,10 @@ const CHANGING: usize = 1;
 const SETTLED: usize = 2;
 const ABANDONED: usize = 3;
 
-/// A ballot's epoch and round.
+/// The first writer's second bit.
+const SEQUEL: Bits = 0b100;
+
+/// A ballot's epoch, and twice its round plus its step.
 type Rank = (u8, u8);
 /// Sets of nodes and of writers.
 type Bits = u8;
@@ -73,7 +77,12 @@ struct Register {
 }
 
 fn ballot((epoch, round): Rank) -> Ballot {
-    Ballot { epoch: Epoch(epoch.into()), round: round.into(), nonce: 0 }
+    Ballot {
+        epoch: Epoch(epoch.into()),
+        round: (round / 2).into(),
+        nonce: 0,
+        step: (round % 2).into(),
+    }
 }
 
 fn has(nodes: Bits) -> impl Fn(NodeId) -> bool {
@@ -124,7 +133,7 @@ impl Register {
         let ((epoch, quorum), id) = (&self.rings[ring], NodeId(node as u64 + 1));
         quorum.nodes.iter().find(|home| home.id() == id && !has(answered)(id))?;
         // The steward's round is between the writers', so that it can both outbid and be outbid.
-        let (rank, answered) = ((*epoch, [1, 3, 2][proposer]), answered | 1 << node);
+        let (rank, answered) = ((*epoch, [2, 6, 4][proposer]), answered | 1 << node);
         let is_met = quorum.is_met(has(answered));
         world.proposers[proposer] = match world.proposers[proposer] {
             Proposer::Preparing { latest, .. } => {
@@ -136,9 +145,18 @@ impl Register {
                 }
             }
             Proposer::Accepting { value, .. } => {
-                self.ask(&mut world.nodes[node], rank, Some(value))?;
+                let is_sequel = proposer == 0 && value & SEQUEL != 0;
+                self.ask(
+                    &mut world.nodes[node],
+                    (rank.0, rank.1 + u8::from(is_sequel)),
+                    Some(value),
+                )?;
                 world.acknowledged |= if is_met { value } else { 0 };
-                if is_met { Proposer::Done } else { Proposer::Accepting { ring, answered, value } }
+                match is_met {
+                    false => Proposer::Accepting { ring, answered, value },
+                    true if proposer > 0 || is_sequel => Proposer::Done,
+                    true => Proposer::Accepting { ring, answered: 0, value: value | SEQUEL },
+                }
             }
             other => other,
         };
@@ -230,8 +248,8 @@ impl Model for Register {
     fn properties(&self) -> Vec<Property<Self>> {
         vec![
             Property::always("no acknowledged write is lost", Self::loses_nothing),
-            Property::sometimes("both writes land and the change settles", |_, world: &World| {
-                world.acknowledged == 0b11 && world.ring == SETTLED
+            Property::sometimes("all writes land and the change settles", |_, world: &World| {
+                world.acknowledged == 0b111 && world.ring == SETTLED
             }),
         ]
     }

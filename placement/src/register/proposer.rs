@@ -11,7 +11,7 @@ use std::{
 
 use dunlin_gossip::{NodeId, Rpc, codec, seam::Timestamp};
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::{
     Accepted, Ballot, Home, Key, Value,
@@ -36,6 +36,12 @@ const SPREAD_PATIENCE: Duration = Duration::from_millis(250);
 /// How long a read waits for more homes to agree before it takes the full round, which may outbid
 /// a writer. If a quorum has taken longer than this to answer, so may the others.
 pub(super) const AGREEMENT_PATIENCE: Duration = Duration::from_millis(20);
+
+/// How long a glimpse waits. It is what a frozen home costs a read, until it is doubted.
+const GLIMPSE_PATIENCE: Duration = Duration::from_millis(50);
+/// After this, a write had better learn by a promise that it has no majority, than by an accept
+/// whose outcome is then unknown.
+const SEQUEL_FRESH_FOR: Duration = Duration::from_millis(100);
 
 /// Two clocks that differ by more than this wait for a third.
 const CLOCK_TOLERANCE: Duration = Duration::from_secs(10);
@@ -77,6 +83,14 @@ pub struct Reading {
     pub clocks: Clocks,
 }
 
+impl Reading {
+    fn agreed(ring: Arc<Ring>, quorum: &Quorum, peeks: &BTreeMap<NodeId, Report>) -> Option<Self> {
+        let witness = &peeks[&agreed(quorum, peeks, Report::ballot)?];
+        let value = witness.accepted.as_ref().map(|accepted| accepted.value.clone());
+        Some(Self { value, ring, clocks: Clocks::of(peeks) })
+    }
+}
+
 /// A majority's promise. It serves one accept, in the epoch that granted it.
 pub struct Prepared {
     key: Key,
@@ -84,6 +98,12 @@ pub struct Prepared {
     quorum: Quorum,
     /// Possibly not yet chosen: nothing may be concluded from it until an accept succeeds.
     pub current: Reading,
+}
+
+/// What a chosen value leaves its proposer: the promise for the next one.
+pub struct Sequel {
+    prepared: Prepared,
+    since: Instant,
 }
 
 /// Paces the attempts at one change, and bounds them.
@@ -143,7 +163,7 @@ impl Registers {
 
     pub async fn prepare(&self, ring: &Arc<Ring>, key: &Key) -> Result<Prepared, Setback> {
         let round = self.highest_round.fetch_add(1, Ordering::Relaxed) + 1;
-        let ballot = Ballot { epoch: ring.epoch, round, nonce: self.rpc.env.random() };
+        let ballot = Ballot { epoch: ring.epoch, round, nonce: self.rpc.env.random(), step: 0 };
         let (key, quorum) = (key.clone(), key.quorum(ring));
         let round = Round { epoch: ring.epoch, key: key.clone(), ask: Ask::Prepare(ballot) };
         let mut promises = self.canvass(&quorum, round);
@@ -156,11 +176,26 @@ impl Registers {
         Ok(Prepared { key, ballot, quorum, current: Reading { value, ring: ring.clone(), clocks } })
     }
 
+    /// Stands for a prepare, unless anything has come between that would make one worth its time.
+    pub fn resume(&self, Sequel { mut prepared, since }: Sequel) -> Option<Prepared> {
+        let Clocks { earliest, latest } = &mut prepared.current.clocks;
+        (*earliest, *latest) = (earliest.plus(since.elapsed()), latest.plus(since.elapsed()));
+        let is_calm = since.elapsed() < SEQUEL_FRESH_FOR
+            && prepared.ballot.epoch == self.view.ring().epoch
+            && prepared.current.clocks.agree()
+            && !prepared.quorum.nodes.iter().any(|home| self.rpc.peers.doubts(home.id()));
+        is_calm.then_some(prepared)
+    }
+
     /// On success `value` is chosen. On failure it may be, or may yet be.
-    pub async fn accept(&self, prepared: Prepared, value: Value) -> Result<(), Setback> {
-        let Prepared { key, ballot, quorum, .. } = prepared;
-        let round =
-            Round { epoch: ballot.epoch, key, ask: Ask::Accept(Accepted { ballot, value }) };
+    pub async fn accept(
+        &self,
+        prepared: Prepared,
+        value: Value,
+    ) -> Result<Option<Sequel>, Setback> {
+        let Prepared { key, ballot, quorum, current } = prepared;
+        let ask = Ask::Accept(Accepted { ballot, value: value.clone() });
+        let round = Round { epoch: ballot.epoch, key: key.clone(), ask };
         let mut acceptances = self.canvass(&quorum, round);
         acceptances.until(|answered| quorum.is_met(answered)).await?;
 
@@ -172,7 +207,31 @@ impl Registers {
         if acceptances.linger(SPREAD_PATIENCE, well_spread).await? {
             acceptances.doubt_the_silent();
         }
-        Ok(())
+        let current =
+            Reading { value: Some(value), clocks: Clocks::of(&acceptances.answers), ..current };
+        let prepared = ballot.sequel().map(|ballot| Prepared { key, ballot, quorum, current });
+        Ok(prepared.map(|prepared| Sequel { prepared, since: Instant::now() }))
+    }
+
+    /// Like a read, but it asks no more homes than it must, this node first, and outbids nobody.
+    /// `None` unless those agree, and soon.
+    pub async fn glimpse(&self, key: &Key) -> Option<Reading> {
+        let ring = self.view.ring();
+        let quorum = key.quorum(&ring);
+        let mut homes = quorum.nodes.clone();
+        homes.retain(|home| !self.rpc.peers.doubts(home.id()));
+        homes.sort_by_key(|home| !self.rpc.is_me(home.id()));
+        let suffice =
+            |count: &usize| quorum.is_met(|id| homes[..*count].iter().any(|it| it.id() == id));
+        homes.truncate((1..=homes.len()).find(suffice)?);
+
+        let peek = Round { epoch: ring.epoch, key: key.clone(), ask: Ask::Peek };
+        let mut peeks = Canvass::begin(&self.rpc, &self.view, &homes, peek);
+        timeout(GLIMPSE_PATIENCE, peeks.until(|answered| quorum.is_met(answered)))
+            .await
+            .ok()?
+            .ok()?;
+        Reading::agreed(ring, &quorum, &peeks.answers).filter(|reading| reading.clocks.agree())
     }
 
     /// The chosen value, at least as new as any that was chosen before this call.
@@ -215,18 +274,13 @@ impl Registers {
         let mut peeks =
             self.canvass(&quorum, Round { epoch: ring.epoch, key: key.clone(), ask: Ask::Peek });
         peeks.until(|answered| quorum.is_met(answered)).await?;
-        let agreed = |answers: &BTreeMap<NodeId, Report>| {
-            agreed(&quorum, answers, |report| {
-                report.accepted.as_ref().map(|accepted| accepted.ballot)
-            })
+        let is_clear = |answers: &_| {
+            agreed(&quorum, answers, Report::ballot).is_some() && Clocks::of(answers).agree()
         };
-        let is_clear = |answers: &_| agreed(answers).is_some() && Clocks::of(answers).agree();
         peeks.linger(AGREEMENT_PATIENCE.max(began.elapsed()), is_clear).await?;
-        if let Some(witness) = agreed(&peeks.answers) {
-            let clocks = Clocks::of(&peeks.answers);
-            let accepted = peeks.answers.remove(&witness).and_then(|report| report.accepted);
-            let value = accepted.map(|accepted| accepted.value);
-            return Ok(Reading { value, ring: ring.clone(), clocks });
+        let answers = peeks.into_answers();
+        if let Some(reading) = Reading::agreed(ring.clone(), &quorum, &answers) {
+            return Ok(reading);
         }
         // Nobody may be shown a value that could still be lost, so choose it first.
         rare::READ_CHOSE_AGAIN.note();
@@ -242,7 +296,7 @@ impl Registers {
             let attempt = async {
                 let prepared = self.prepare(ring, &Key::RingAfter(ring.epoch)).await?;
                 let value = prepared.current.value.clone().unwrap_or_else(|| proposal.clone());
-                self.accept(prepared, value.clone()).await.map(|()| value)
+                self.accept(prepared, value.clone()).await.map(|_| value)
             };
             match attempt.await {
                 Ok(chosen) => {

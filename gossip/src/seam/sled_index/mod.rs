@@ -7,6 +7,7 @@
 //! Each sled has a generation, which is its folder's name. A run is named `FIRST-LAST` for the
 //! generations in it, so what a crash leaves behind is known to be superseded.
 
+mod filter;
 mod recent;
 mod run;
 #[cfg(test)]
@@ -22,6 +23,7 @@ use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 
 use self::{
+    filter::Filter,
     recent::Recent,
     run::{Row, Rows, Run, merged},
 };
@@ -42,6 +44,8 @@ struct Layer {
 
 struct Layers {
     recent: Recent,
+    /// It spares most lookups of absent keys from sled.
+    recent_keys: Mutex<Filter>,
     generation: u64,
     /// Newest first.
     runs: Vec<Layer>,
@@ -54,6 +58,10 @@ pub struct SledIndex {
     /// The changes since the last pressing. It is held to write.
     changes: Mutex<usize>,
     merging: Mutex<()>,
+}
+
+fn no_keys() -> Mutex<Filter> {
+    Filter::for_keys(PRESS_AFTER_CHANGES).into()
 }
 
 impl Layers {
@@ -82,12 +90,21 @@ impl Layers {
         {
             if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }?;
         }
-        Ok(Self { recent: Recent::open(&recent)?, generation, runs })
+        let (recent, recent_keys) = (Recent::open(&recent)?, no_keys());
+        for (key, _) in recent.scan(&KeyRange::default(), usize::MAX)? {
+            recent_keys.lock().insert(&blake3::hash(&key));
+        }
+        Ok(Self { recent, recent_keys, generation, runs })
     }
 
     fn afresh(folder: &Path) -> Self {
         fs::remove_dir_all(folder).ok();
-        Self { recent: Recent::afresh(&folder.join("0")), generation: 0, runs: Vec::new() }
+        Self {
+            recent: Recent::afresh(&folder.join("0")),
+            recent_keys: no_keys(),
+            generation: 0,
+            runs: Vec::new(),
+        }
     }
 
     /// sled is read a page at a time, since its hidden rows do not count towards any limit.
@@ -148,7 +165,7 @@ impl SledIndex {
             let fresh = Recent::afresh(&self.folder.join((generation + 1).to_string()));
             let mut layers = self.layers.write();
             layers.runs.insert(0, layer);
-            layers.generation += 1;
+            (layers.generation, layers.recent_keys) = (generation + 1, no_keys());
             let pressed = std::mem::replace(&mut layers.recent, fresh);
             drop((layers, pressed));
             fs::remove_dir_all(self.folder.join(generation.to_string())).ok();
@@ -185,18 +202,26 @@ impl SledIndex {
 
 impl Index for SledIndex {
     fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        let layers = self.layers.read();
-        let mut found = layers.recent.get(key)?;
-        if found.is_none() && !layers.runs.is_empty() {
-            let hash = blake3::hash(key);
-            let mut likely = layers.runs.iter().filter(|layer| layer.run.may_hold(&hash));
-            while let (None, Some(Layer { run, .. })) = (&found, likely.next()) {
-                let next = run.from(Bytes::copy_from_slice(key)).next().transpose()?;
-                // A copy, so that whoever keeps it does not keep its whole block.
-                found = next.filter(|row| row.0 == key).map(|row| Bytes::copy_from_slice(&row.1));
-            }
+        let (layers, hash) = (self.layers.read(), blake3::hash(key));
+        let may_be_recent = layers.recent_keys.lock().may_hold(&hash);
+        let mut found = if may_be_recent { layers.recent.get(key)? } else { None };
+        let mut likely = layers.runs.iter().filter(|layer| layer.run.may_hold(&hash));
+        while found.is_none()
+            && let Some(Layer { run, .. }) = likely.next()
+        {
+            let next = run.from(Bytes::copy_from_slice(key)).next().transpose()?;
+            // A copy, so that whoever keeps it does not keep its whole block.
+            found = next.filter(|row| row.0 == key).map(|row| Bytes::copy_from_slice(&row.1));
         }
         Ok(found.filter(|value| !value.is_empty()))
+    }
+
+    fn may_hold(&self, key: &[u8]) -> bool {
+        let hash = blake3::hash(key);
+        self.layers.try_read().is_none_or(|layers| {
+            layers.recent_keys.lock().may_hold(&hash)
+                || layers.runs.iter().any(|layer| layer.run.may_hold(&hash))
+        })
     }
 
     fn scan(&self, range: &KeyRange, limit: usize) -> io::Result<Vec<(Bytes, Bytes)>> {
@@ -212,9 +237,12 @@ impl Index for SledIndex {
 
     fn apply(&self, mut changes: Vec<IndexChange>) -> io::Result<()> {
         let (mut count, layers) = (self.changes.lock(), self.layers.read());
-        for (key, value) in changes.iter_mut().filter(|(_, value)| value.is_none()) {
+        for (key, value) in &mut changes {
             let hash = blake3::hash(key);
-            *value = layers.runs.iter().any(|layer| layer.run.may_hold(&hash)).then(Bytes::new);
+            if value.is_none() && layers.runs.iter().any(|layer| layer.run.may_hold(&hash)) {
+                *value = Some(Bytes::new());
+            }
+            value.iter().for_each(|_| layers.recent_keys.lock().insert(&hash));
         }
         *count += changes.len();
         layers.recent.apply(changes)?;

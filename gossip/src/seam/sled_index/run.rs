@@ -18,12 +18,11 @@ use std::{
 use bytes::{Buf, BufMut, Bytes};
 use serde::{Deserialize, Serialize};
 
+use super::filter::Filter;
 use crate::codec;
 
 const BLOCK_BYTES: usize = 4 << 10;
 const CHECK_BYTES: usize = 8;
-/// With eight probes, about one absent key in a hundred gets through.
-const FILTER_BITS_PER_ROW: usize = 10;
 
 pub type Row = (Bytes, Bytes);
 pub type Rows<'a> = Box<dyn Iterator<Item = io::Result<Row>> + 'a>;
@@ -33,8 +32,7 @@ struct Outline {
     rows: usize,
     /// Each block's first key, and where the block ends.
     blocks: Vec<(Vec<u8>, u64)>,
-    /// A Bloom filter of the keys.
-    filter: Bytes,
+    filter: Filter,
 }
 
 pub struct Run {
@@ -57,12 +55,6 @@ fn read_checked(file: &File, start: u64, end: u64) -> io::Result<Bytes> {
     let (check, rest) = bytes.split_at_checked(CHECK_BYTES).ok_or_else(damaged)?;
     let is_whole = blake3::hash(rest).as_bytes().starts_with(check);
     is_whole.then(|| Bytes::from(bytes).split_off(CHECK_BYTES)).ok_or_else(damaged)
-}
-
-/// The bytes and bits that stand for a key in a filter of that length.
-fn probes(key: &blake3::Hash, filter_bytes: usize) -> impl Iterator<Item = (usize, u8)> {
-    let words = key.as_bytes().as_chunks().0.iter().map(|word| u32::from_le_bytes(*word) as usize);
-    words.map(move |word| (word / 8 % filter_bytes.max(1), 1 << (word % 8)))
 }
 
 impl Run {
@@ -88,9 +80,7 @@ impl Run {
     }
 
     pub fn may_hold(&self, key: &blake3::Hash) -> bool {
-        let filter = &self.outline.filter;
-        probes(key, filter.len())
-            .all(|(at, bit)| filter.get(at).is_some_and(|byte| byte & bit != 0))
+        self.outline.filter.may_hold(key)
     }
 
     /// The rows from `start` on. Blocks are read as they are reached.
@@ -119,7 +109,7 @@ impl Run {
 fn write(path: &Path, rows: Rows, expected: usize) -> io::Result<()> {
     let (mut file, mut outline) =
         (BufWriter::with_capacity(1 << 20, File::create(path)?), Outline::default());
-    let mut filter = vec![0; (expected * FILTER_BITS_PER_ROW).div_ceil(8).max(1)];
+    let mut filter = Filter::for_keys(expected);
     let (mut rows, mut end) = (rows.peekable(), 0);
     while rows.peek().is_some() {
         let (mut block, mut first) = (Vec::new(), None);
@@ -133,7 +123,7 @@ fn write(path: &Path, rows: Rows, expected: usize) -> io::Result<()> {
             }
             block.extend_from_slice(&key);
             block.extend_from_slice(&value);
-            probes(&blake3::hash(&key), filter.len()).for_each(|(at, bit)| filter[at] |= bit);
+            filter.insert(&blake3::hash(&key));
             first.get_or_insert_with(|| key.to_vec());
             outline.rows += 1;
         }
@@ -141,7 +131,7 @@ fn write(path: &Path, rows: Rows, expected: usize) -> io::Result<()> {
         end += (CHECK_BYTES + block.len()) as u64;
         outline.blocks.extend(first.map(|first| (first, end)));
     }
-    let outline = checked(&codec::encode(&Outline { filter: filter.into(), ..outline }));
+    let outline = checked(&codec::encode(&Outline { filter, ..outline }));
     file.write_all(&[&outline[..], &(outline.len() as u32).to_le_bytes()].concat())?;
     // Nothing rests on it. It spares a rebuild after a power cut.
     file.into_inner()?.sync_all()

@@ -41,6 +41,7 @@ proptest! {
             prop_assert_eq!(everything(&index).unwrap(), everything(&plain).unwrap());
             for key in (from..from + 50).map(key) {
                 prop_assert_eq!(index.get(&key).unwrap(), plain.get(&key).unwrap());
+                prop_assert!(index.may_hold(&key) || !plain.may_hold(&key));
             }
         }
     }
