@@ -1,6 +1,10 @@
 //! Parquet files that both engines know by the same names.
 
-use std::{fs::File, io::Read, path::PathBuf};
+use std::{
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use datafusion::{
@@ -31,7 +35,11 @@ impl Tables {
         Ok(Self { folder: tempfile::tempdir()?, names: Vec::new() })
     }
 
-    fn file(&self, name: &str) -> PathBuf {
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
         self.folder.path().join(format!("{name}.parquet"))
     }
 
@@ -69,34 +77,39 @@ impl Tables {
         Ok(())
     }
 
+    pub fn named_in(&self, statements: &str) -> impl Iterator<Item = &String> {
+        let words = || statements.split(|c: char| !c.is_alphanumeric());
+        self.names.iter().filter(move |name| words().any(|word| word == *name))
+    }
+
     /// `statements` as a script, after a view for each table that they name.
     pub fn script(&self, statements: &str) -> String {
-        let is_named = |name: &&String| {
-            statements.split(|c: char| !c.is_alphanumeric()).any(|word| word == *name)
-        };
-        let view = |name| format!("CREATE VIEW {name} AS SELECT * FROM \"/{name}.parquet\";\n");
-        self.names.iter().filter(is_named).map(view).collect::<String>() + statements
+        let view = |name| format!("CREATE VIEW {name} AS SELECT * FROM '{name}.parquet';\n");
+        self.named_in(statements).map(view).collect::<String>() + statements
     }
 
     pub async fn run(&self, peer: &Peer, statements: &str) -> Result<Rows> {
         Rows::of(&peer.run(&self.script(statements)).await?.collect().await?)
     }
 
-    /// By default it has a partition for each core.
     pub async fn reference(&self, partitions: Option<usize>) -> Result<Reference> {
-        let session = SessionContext::new_with_config(
-            SessionConfig::new().with_target_partitions(partitions.unwrap_or(0)),
-        );
-        for name in &self.names {
-            session
-                .register_parquet(name, self.file(name).to_string_lossy(), Default::default())
-                .await?;
-        }
-        Ok(Reference(session))
+        Reference::over(self.names.iter().map(|name| self.file(name)).collect(), partitions).await
     }
 }
 
 impl Reference {
+    /// By default it has a partition for each core.
+    pub async fn over(files: Vec<PathBuf>, partitions: Option<usize>) -> Result<Self> {
+        let session = SessionContext::new_with_config(
+            SessionConfig::new().with_target_partitions(partitions.unwrap_or(0)),
+        );
+        for file in files {
+            let name = file.file_stem().unwrap_or_default().to_string_lossy();
+            session.register_parquet(&*name, file.to_string_lossy(), Default::default()).await?;
+        }
+        Ok(Self(session))
+    }
+
     /// The rows of the last of `statements` that is a query. Only their ends may have a `;`.
     pub async fn run(&self, statements: &str) -> Result<Rows> {
         let mut last = Vec::new();

@@ -5,7 +5,7 @@ mod sim;
 use std::{fs::File, io::BufReader, ops::Range, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
-use clap::{Parser, Subcommand, value_parser};
+use clap::{Parser, Subcommand};
 use dunlin_chaos::{Report, history::History};
 use tokio::runtime::Runtime;
 use tracing_subscriber::EnvFilter;
@@ -45,16 +45,14 @@ enum Command {
         #[arg(long, value_name = "A..B", default_value = "0..100", value_parser = parse_range)]
         seeds: Range<u64>,
     },
-    /// Measures a swarm on this machine, and prints JSON
-    Bench {
-        name: bench::Bench,
-        /// How many appends, KiB on the lost node, files or nodes; for TPC-H, thousandths of scale 1
-        #[arg(long, value_parser = value_parser!(u32).range(1..))]
-        count: Option<u32>,
-        /// The `dunlin` binary [default: the one beside this]
-        #[arg(long)]
-        bin: Option<PathBuf>,
-    },
+    /// Measures a swarm on this machine, beside the systems that it replaces
+    Bench(bench::Plan),
+    /// Draws what `bench --json` has printed, from standard input, as SVG
+    Chart,
+    /// What `bench tpch` runs as a single DataFusion
+    #[cfg(feature = "query")]
+    #[command(hide = true)]
+    Datafusion(bench::rivals::datafusion::Query),
 }
 
 fn parse_range(text: &str) -> Result<Range<u64>, String> {
@@ -110,17 +108,27 @@ fn all_held(command: Command, json: bool) -> Result<bool> {
             }
             Ok(different == 0)
         }
-        Command::Bench { name, count, bin } => {
-            let measuring =
-                bench::run(name, dunlin_binary(bin)?, count.map(|count| count as usize));
+        Command::Chart => {
+            println!("{}", bench::chart::draw(std::io::stdin().lock())?);
+            Ok(true)
+        }
+        #[cfg(feature = "query")]
+        Command::Datafusion(query) => Runtime::new()?.block_on(query.print()).map(|()| true),
+        Command::Bench(plan) => {
+            let measuring = bench::run(&plan);
             // Dropping the run stops its processes, which Ctrl-C does not reach.
-            let figures = Runtime::new()?.block_on(async {
+            // One thread, so that the client takes no more of the machine than it must.
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let figures = runtime.block_on(async {
                 tokio::select! {
                     figures = measuring => figures,
                     _ = tokio::signal::ctrl_c() => anyhow::bail!("interrupted"),
                 }
             });
-            println!("{}", figures?);
+            match json {
+                true => println!("{}", serde_json::to_string(&figures?)?),
+                false => print!("{}", figures?),
+            }
             Ok(true)
         }
     }

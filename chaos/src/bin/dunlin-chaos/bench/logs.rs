@@ -1,30 +1,30 @@
-//! A group-by over a made-up access log, against DuckDB with a regular expression.
+//! A group-by over a made-up access log, against the ways in which DuckDB can read one.
 
 use std::{
     fs::File,
     io::{BufWriter, Write},
-    path::{Path, PathBuf},
-    process::Command,
+    path::Path,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use dunlin_chaos::sql::Rows;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use serde_json::{Value, json};
 
 use super::{
-    Processes,
-    queries::{median, seconds},
+    Plan,
+    figures::{Comparison, Unit, in_turns, seconds},
+    machine,
+    rivals::duckdb,
 };
 
-/// A round is short, and two cores are soon disturbed.
-const ROUNDS: usize = 9;
 const AGENT: &str = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/131.0 Safari/537.36";
 /// It checks a line's shape as `LogExtractor` does, and takes its path.
 const PATTERN: &str = r#"^\S+ \S+ \S+ \[[^\]]+\] "\S+ ([^ ?]*)[^"]*" \d+ \S+"#;
 const TOP: &str = "GROUP BY path ORDER BY hits DESC, path LIMIT 10";
 
-fn write_log(path: &Path, bytes: usize) -> Result<()> {
+/// Returns the answer.
+fn write_log(path: &Path, bytes: usize) -> Result<Rows> {
+    let mut hits = std::collections::BTreeMap::<_, usize>::new();
     let (mut file, mut random, mut written) =
         (BufWriter::new(File::create(path)?), StdRng::seed_from_u64(0), 0);
     while written < bytes {
@@ -38,51 +38,57 @@ fn write_log(path: &Path, bytes: usize) -> Result<()> {
         );
         file.write_all(line.as_bytes())?;
         written += line.len();
+        *hits.entry(format!("/articles/{}", page * other)).or_default() += 1;
     }
-    Ok(file.flush()?)
+    file.flush()?;
+    let mut hits = Vec::from_iter(hits);
+    hits.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+    Ok(Rows(hits.into_iter().take(10).map(|(path, count)| vec![path, count.to_string()]).collect()))
 }
 
-fn duckdb(folder: &Path) -> Result<String> {
-    let lines = "read_csv('whole.log', columns = {line: 'VARCHAR'}, delim = '\t', quote = '', escape = '', header = false, auto_detect = false)";
-    let query = format!(
-        "SELECT regexp_extract(line, '{PATTERN}', 1) AS path, COUNT(*) AS hits FROM {lines} {TOP}"
-    );
-    let output = Command::new("duckdb")
-        .args(["-csv", "-noheader", "-c", &query])
-        .current_dir(folder)
-        .output();
-    let output = output.context("cannot run `duckdb`, which this benchmark is measured against")?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    Ok(String::from_utf8(output.stdout)?)
-}
-
-pub async fn measure(binary: PathBuf, bytes: usize) -> Result<Value> {
-    let (swarm, folder) = (Processes::up(binary, 3, &[])?, tempfile::tempdir()?);
-    for (name, bytes) in [("whole.log", bytes), ("tenth.log", bytes / 10)] {
-        let local = folder.path().join(name);
-        write_log(&local, bytes)?;
-        swarm.run(&["put", &local.to_string_lossy(), name])?;
-    }
-    let peer = swarm.peer().await?;
-    let top = async |name: &str| {
-        let script = format!("SELECT path, COUNT(*) AS hits FROM '{name}' {TOP}");
-        let Rows(rows) = Rows::of(&peer.run(script).await?.collect().await?)?;
-        anyhow::Ok(rows.iter().map(|row| row.join(",")).collect::<Vec<_>>())
+/// The first checks no line, and is right only while each has the same ten fields.
+fn ways_of_duckdb() -> [(&'static str, String); 2] {
+    let read = |options: &str| {
+        format!("read_csv('access.log', header = false, auto_detect = false, {options})")
     };
-    let (found, expected) = (top("whole.log").await?, duckdb(folder.path())?);
-    ensure!(found.iter().eq(expected.lines()), "the swarm gave {found:?}, and DuckDB {expected:?}");
-    let mut times = [const { Vec::new() }; 3];
-    for _ in 0..ROUNDS {
-        times[0].push(seconds(top("whole.log")).await?);
-        times[1].push(seconds(top("tenth.log")).await?);
-        times[2].push(seconds(async { duckdb(folder.path()) }).await?);
+    let lines = read("columns = {line: 'VARCHAR'}, delim = '\t', quote = '', escape = ''");
+    let columns = Vec::from_iter((0..10).map(|number| format!("c{number}: 'VARCHAR'"))).join(", ");
+    let fields = read(&format!("columns = {{{columns}}}, delim = ' ', quote = '\"'"));
+    [
+        ("as CSV", format!("split_part(split_part(c5, ' ', 2), '?', 1) AS path FROM {fields}")),
+        ("by a pattern", format!("regexp_extract(line, '{PATTERN}', 1) AS path FROM {lines}")),
+    ]
+}
+
+pub async fn measure(plan: &Plan, mebibytes: usize) -> Result<Comparison> {
+    let (swarm, folder) = (plan.swarm()?, tempfile::tempdir()?);
+    let local = folder.path().join("access.log");
+    let expected = write_log(&local, mebibytes << 20)?;
+    swarm.run(&["put", &local.to_string_lossy(), "access.log"])?;
+
+    // Each with the paths as DuckDB is to find them.
+    let mut ways = vec![("Dunlin".to_owned(), None)];
+    if let Some(name) = plan.has_rivals().then(duckdb::name).transpose()?.flatten() {
+        ways.extend(ways_of_duckdb().map(|(way, paths)| (format!("{name}, {way}"), Some(paths))));
     }
-    let [whole, tenth, peer] = times.map(median);
-    Ok(json!({
-        "bytes": bytes,
-        "seconds": whole,
-        "duckdb_seconds": peer,
-        "times_as_fast_as_duckdb": peer / whole,
-        "times_as_long_as_a_tenth": whole / tenth,
-    }))
+    let top = |from: &str| format!("SELECT path, COUNT(*) AS hits FROM {from} {TOP}");
+    let times = in_turns(&mut ways, 2 * plan.rounds() - 1, async |(name, paths), _| {
+        let taken = seconds(async {
+            let found = match paths {
+                None => swarm.query(&top("'access.log'"))?,
+                Some(paths) => duckdb::query(folder.path(), &top(&format!("(SELECT {paths})")))?,
+            };
+            ensure!(found == expected, "{name} gives {found:?}, and not {expected:?}");
+            Ok(())
+        });
+        Ok(1e3 * taken.await?)
+    });
+    let (times, limit) = (times.await?, plan.limit(|| machine::reading(&local))?);
+    let work = format!("A group-by over {mebibytes} MiB of access log");
+    Ok(Comparison::new(
+        work,
+        Unit::Milliseconds,
+        limit,
+        ways.into_iter().map(|(name, _)| name).zip(times),
+    ))
 }

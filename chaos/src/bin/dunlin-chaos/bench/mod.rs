@@ -1,37 +1,65 @@
-//! Benchmarks on real processes, and one on the simulator. Each checks its answers, and prints its figures as JSON.
+//! Benchmarks on real processes, and one on the simulator. Each checks its answers.
 
+mod appends;
+pub mod chart;
+mod client;
+mod figures;
+#[cfg(feature = "query")]
+mod growth;
+mod idle;
 #[cfg(feature = "query")]
 mod logs;
+mod machine;
+mod objects;
+mod plan;
 mod processes;
 #[cfg(feature = "query")]
 mod pushdown;
 #[cfg(feature = "query")]
 mod queries;
+pub mod rivals;
 mod scale;
 mod storage;
-
-use std::path::PathBuf;
+#[cfg(feature = "query")]
+mod tpch;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use serde_json::Value;
 
-use self::processes::Processes;
+pub use self::plan::Plan;
+use self::{figures::Figures, objects::Load, processes::Processes};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Bench {
-    /// Disk use and read time after many small appends, against one put of the same bytes
-    Compaction,
-    /// Latency of small writes during the repair of a lost node, against a quiet swarm
-    Repair,
-    /// Start time and memory of a node with many files
-    Start,
-    /// Spread of news, failure detection and traffic, in simulated swarms of 10, 100 and 500 nodes
-    Scale,
-    /// TPC-H on three nodes, against a single DataFusion on the same cores
+    /// One PUT through S3, against Garage and MinIO [count: 256 MiB]
+    Put,
+    /// One GET [count: 256 MiB]
+    Get,
+    /// PUTs of 4 KiB on 16 connections
+    SmallPuts,
+    /// GETs of 4 KiB on 16 connections [count: 1,000 objects]
+    SmallGets,
+    /// Listing a bucket [count: 5,000 keys]
+    Listing,
+    /// The same listing, before and after other files are put [count: a million files]
+    CrowdedListing,
+    /// Appends of 256 bytes to one file, against etcd [count: 1 in flight, and then 64]
+    Appends,
+    /// Memory of an idle node, against Garage, MinIO and etcd [count: 20 seconds]
+    Idle,
+    /// TPC-H, against DuckDB and DataFusion [count: 1,000 thousandths of scale 1]
     #[cfg(feature = "query")]
     Tpch,
-    /// Peak memory of five nodes with 256 MiB each, during TPC-H at scale 3
+    /// A group-by over an access log, against DuckDB [count: 450 MiB]
+    #[cfg(feature = "query")]
+    Logs,
+    /// An object, a listing and TPC-H, and then ten times each [count: 100 per cent of the usual sizes]
+    #[cfg(feature = "query")]
+    Tenfold,
+    /// Calls for a write, and each node's part in queries, at 3, 5 and 9 nodes [count: as for tpch]
+    #[cfg(feature = "query")]
+    Spread,
+    /// Peak memory of five nodes with 256 MiB each, during TPC-H [count: 3,000 thousandths]
     #[cfg(feature = "query")]
     TpchMemory,
     /// Latency of a count of a small file, alone and 200 at once
@@ -40,36 +68,56 @@ pub enum Bench {
     /// Bytes moved, client CPU and time for 1%, 10% and 100% of a table, against filtering at the client
     #[cfg(feature = "query")]
     Pushdown,
-    /// A group-by over 450 MiB of access log, against the `duckdb` command and against a tenth of the log
-    #[cfg(feature = "query")]
-    Logs,
+    /// Disk use and read time after small appends, against one put of the same bytes [count: a million]
+    Compaction,
+    /// Latency of small writes during the repair of a lost node [count: a million KiB on that node]
+    Repair,
+    /// Start time and memory of a node with many files [count: a million]
+    Start,
+    /// Spread of news, failure detection and traffic in simulated swarms [count: 10, 100 and 500 nodes]
+    Scale,
 }
 
-/// `count` is of appends, of KiB on the lost node or in the log, of files, of nodes, or of thousandths of TPC-H's scale 1.
-pub async fn run(bench: Bench, binary: PathBuf, count: Option<usize>) -> Result<Value> {
-    let many = count.unwrap_or(1 << 20);
-    match bench {
-        Bench::Compaction => storage::compaction(binary, many).await,
-        Bench::Repair => storage::repair(binary, many).await,
-        Bench::Start => storage::start(binary, many).await,
+pub async fn run(plan: &Plan) -> Result<Figures> {
+    plan.check()?;
+    let (binary, count) = (plan.binary()?, |usual| plan.count.map_or(usual, usize::from));
+    let objects = async |load| objects::measure(plan, load).await.map(|(it, _)| it.into());
+    #[cfg(feature = "query")]
+    let scale = |usual| count(usual) as f64 / 1e3;
+    Ok(match plan.name {
+        Bench::Put => objects(Load::Put { mebibytes: count(256) }).await?,
+        Bench::Get => objects(Load::Get { mebibytes: count(256) }).await?,
+        Bench::SmallPuts => objects(Load::SmallPuts).await?,
+        Bench::SmallGets => objects(Load::SmallGets { objects: count(1000) }).await?,
+        Bench::Listing => objects(Load::Listing { keys: count(objects::KEYS) }).await?,
+        Bench::CrowdedListing => objects::crowded_listing(plan, count(1_000_000)).await?.into(),
+        Bench::Appends => appends::measure(plan).await?,
+        Bench::Idle => idle::measure(plan, count(20) as u64).await?.into(),
+        #[cfg(feature = "query")]
+        Bench::Tpch => tpch::measure(plan, scale(1000)).await?,
+        #[cfg(feature = "query")]
+        Bench::Logs => logs::measure(plan, count(450)).await?.into(),
+        #[cfg(feature = "query")]
+        Bench::Tenfold => growth::tenfold(plan, count(100)).await?,
+        #[cfg(feature = "query")]
+        Bench::Spread => growth::spread(plan, scale(1000)).await?.into(),
+        #[cfg(feature = "query")]
+        Bench::TpchMemory => queries::tpch_memory(binary, scale(3000)).await?.into(),
+        #[cfg(feature = "query")]
+        Bench::SmallQueries => queries::small(binary).await?.into(),
+        #[cfg(feature = "query")]
+        Bench::Pushdown => pushdown::measure(binary, scale(1000)).await?.into(),
+        Bench::Compaction => storage::compaction(binary, count(1 << 20)).await?.into(),
+        Bench::Repair => storage::repair(binary, count(1 << 20)).await?.into(),
+        Bench::Start => storage::start(binary, count(1 << 20)).await?.into(),
         Bench::Scale => {
-            let sizes = count.map_or(scale::SIZES.into(), |nodes| vec![nodes]);
-            let (sender, figures) = tokio::sync::oneshot::channel();
+            let sizes = plan.count.map_or(scale::SIZES.into(), |nodes| vec![nodes.get()]);
+            let (sender, swarms) = tokio::sync::oneshot::channel::<Result<Vec<_>>>();
             // The simulator brings its own runtime, and Ctrl-C must not wait for it.
             std::thread::spawn(move || {
                 sender.send(sizes.into_iter().map(scale::measure).collect())
             });
-            figures.await?
+            serde_json::json!({ "swarms": swarms.await?? }).into()
         }
-        #[cfg(feature = "query")]
-        Bench::Tpch => queries::tpch(binary, count.unwrap_or(1000) as f64 / 1e3).await,
-        #[cfg(feature = "query")]
-        Bench::TpchMemory => queries::tpch_memory(binary, count.unwrap_or(3000) as f64 / 1e3).await,
-        #[cfg(feature = "query")]
-        Bench::SmallQueries => queries::small(binary).await,
-        #[cfg(feature = "query")]
-        Bench::Pushdown => pushdown::measure(binary, count.unwrap_or(1000) as f64 / 1e3).await,
-        #[cfg(feature = "query")]
-        Bench::Logs => logs::measure(binary, count.unwrap_or(450 << 10) << 10).await,
-    }
+    })
 }

@@ -2,11 +2,13 @@
 
 use std::{fs, path::PathBuf, process::Command, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use dunlin_gossip::{Env, Router, Rpc, Transport};
 use dunlin_placement::Store;
 use serde_json::Value;
 use tempfile::TempDir;
+
+use super::{client::Key, machine::memory_bytes, rivals::output};
 
 pub struct Processes {
     binary: PathBuf,
@@ -25,10 +27,7 @@ impl Processes {
     pub fn run(&self, args: &[&str]) -> Result<Vec<u8>> {
         let mut command = Command::new(&self.binary);
         command.args(args).arg("--swarm").arg(self.folder.path());
-        let output = command.env_remove("DUNLIN_CONNECT").env_remove("DUNLIN_SECRET_FILE").output();
-        let output = output.with_context(|| format!("cannot run {}", self.binary.display()))?;
-        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        Ok(output.stdout)
+        output(command.env_remove("DUNLIN_CONNECT").env_remove("DUNLIN_SECRET_FILE"))
     }
 
     fn nodes(&self) -> Result<Vec<Value>> {
@@ -44,7 +43,45 @@ impl Processes {
         Ok(Store::client(rpc, &seeds, Duration::from_secs(30)).await?)
     }
 
+    /// Of each node's gateway of that kind.
+    pub fn urls(&self, kind: &str) -> Result<Vec<String>> {
+        let url = |node: &Value| Some(node[kind].as_str()?.into());
+        self.nodes()?.iter().map(url).collect::<Option<_>>().context("a node has no such gateway")
+    }
+
+    pub fn key(&self) -> Result<Key> {
+        let name = format!("bench-{:08x}", rand::random::<u32>());
+        Ok(serde_json::from_slice(&self.run(&["keys", "create", &name, "--json"])?)?)
+    }
+
+    pub fn process_ids(&self) -> Result<Vec<u64>> {
+        let ids: Option<_> = self.nodes()?.iter().map(|node| node["pid"].as_u64()).collect();
+        ids.context("a node has stopped")
+    }
+
+    /// Each node's value of it.
     #[cfg(feature = "query")]
+    pub async fn metric(&self, name: &str) -> Result<Vec<f64>> {
+        let (front, key, mut values) = (format!("dunlin_{name} "), self.key()?, Vec::new());
+        for url in self.urls("http")? {
+            let mut via = super::client::Connection::open(&url).await?;
+            let text = via
+                .call(http::Request::get("/metrics").header("authorization", key.basic()), "")
+                .await?;
+            let value = str::from_utf8(&text)?.lines().find_map(|line| line.strip_prefix(&front));
+            values.push(value.with_context(|| format!("there is no metric {name}"))?.parse()?);
+        }
+        Ok(values)
+    }
+
+    /// As one whole call of the command.
+    #[cfg(feature = "query")]
+    pub fn query(&self, script: &str) -> Result<dunlin_chaos::sql::Rows> {
+        let printed = std::io::Cursor::new(self.run(&["sql", "--format", "arrow", script])?);
+        let batches = datafusion::arrow::ipc::reader::FileReader::try_new(printed, None)?;
+        dunlin_chaos::sql::Rows::of(&batches.collect::<Result<Vec<_>, _>>()?)
+    }
+
     pub async fn peer(&self) -> Result<dunlin::Peer> {
         let (nodes, secret) =
             (self.nodes()?, fs::read_to_string(self.folder.path().join("secret"))?);
@@ -67,10 +104,7 @@ impl Processes {
     }
 
     pub fn peak_memory_bytes(&self, node: usize) -> Result<u64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.nodes()?[node]["pid"]))?;
-        let peak =
-            status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
-        Ok(peak.context("the kernel reports no peak memory")?.parse::<u64>()? * 1024)
+        memory_bytes(self.process_ids()?[node], "VmHWM")
     }
 }
 

@@ -16,11 +16,9 @@ use dunlin_chaos::sql::tpch;
 use futures::TryStreamExt;
 use serde_json::{Value, json};
 
-use super::{
-    Processes,
-    queries::{ROUNDS, median},
-};
+use super::{Processes, figures::median};
 
+const ROUNDS: usize = 3;
 const PATH: &str = "/lineitem.parquet";
 /// It is spread evenly over every row group, so statistics save nothing.
 const KEY: &str = "l_partkey";

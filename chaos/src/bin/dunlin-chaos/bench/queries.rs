@@ -1,4 +1,4 @@
-//! Benchmarks of queries.
+//! Queries with little memory, and small ones.
 
 use std::{path::PathBuf, time::Instant};
 
@@ -8,43 +8,12 @@ use dunlin_chaos::sql::tpch;
 use futures::future::try_join_all;
 use serde_json::{Value, json};
 
-use super::Processes;
+use super::{
+    Processes,
+    figures::{median, seconds},
+};
 
-pub const ROUNDS: usize = 3;
 const SMALL_QUERIES: usize = 200;
-
-pub fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
-pub async fn seconds<T>(work: impl Future<Output = Result<T>>) -> Result<f64> {
-    let began = Instant::now();
-    work.await.map(|_| began.elapsed().as_secs_f64())
-}
-
-/// Each query is checked once, and then timed on both in turn.
-pub async fn tpch(binary: PathBuf, scale: f64) -> Result<Value> {
-    let (swarm, tables) = (Processes::up(binary, 3, &[])?, tpch::tables(scale)?);
-    let (peer, single) = (swarm.peer().await?, tables.reference(None).await?);
-    tables.load(&peer).await?;
-    let (mut each, mut sums) = (Vec::new(), [0.0; 2]);
-    for number in tpch::NUMBERS {
-        let query = tpch::query(number, scale);
-        tpch::check(number, &tables.run(&peer, &query).await?, &single.run(&query).await?)?;
-        let mut times = [Vec::new(), Vec::new()];
-        for _ in 0..ROUNDS {
-            times[0].push(seconds(tables.run(&peer, &query)).await?);
-            times[1].push(seconds(single.run(&query)).await?);
-        }
-        let times = times.map(median);
-        sums = [sums[0] + times[0], sums[1] + times[1]];
-        each.push(json!({ "query": number, "seconds": times[0], "datafusion_seconds": times[1] }));
-    }
-    Ok(
-        json!({ "queries": each, "seconds": sums[0], "datafusion_seconds": sums[1], "ratio": sums[0] / sums[1] }),
-    )
-}
 
 pub async fn tpch_memory(binary: PathBuf, scale: f64) -> Result<Value> {
     let (swarm, tables) = (Processes::up(binary, 5, &["memory=256MiB"])?, tpch::tables(scale)?);
