@@ -7,11 +7,15 @@ use std::{
     fs,
     path::Path,
     process::{Command, Output, Stdio},
+    sync::{Mutex, PoisonError},
     time::Duration,
 };
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+
+/// Held by the tests that keep the machine busy.
+static MACHINE: Mutex<()> = Mutex::new(());
 
 /// Its temporary files, and so the nodes' folders, go into `folder`.
 fn chaos(folder: &Path, args: &str) -> Command {
@@ -43,6 +47,7 @@ fn wait_until(condition: impl Fn() -> bool) {
 
 #[test]
 fn a_run_with_every_fault_passes_and_its_history_fails_once_it_is_falsified() {
+    let _alone = MACHINE.lock().unwrap_or_else(PoisonError::into_inner);
     let folder = tempfile::tempdir().unwrap();
     let run = |args| chaos(folder.path(), args).output().unwrap();
     let ran = json(run("run --duration 40s --seed 1 --report out --json"), 0);
@@ -84,6 +89,63 @@ fn a_run_that_is_interrupted_or_killed_leaves_no_node_behind() {
 }
 
 #[test]
+fn benchmarks_get_right_answers_and_can_be_drawn() {
+    let _alone = MACHINE.lock().unwrap_or_else(PoisonError::into_inner);
+    let (folder, mut printed) = (tempfile::tempdir().unwrap(), String::new());
+    for bench in ["get --count 1", "listing --count 1001", "tpch --count 10", "logs --count 1"] {
+        let args = format!("bench {bench} --rounds 1 --alone --json");
+        let figures = json(chaos(folder.path(), &args).output().unwrap(), 0);
+        assert!(figures["comparisons"][0]["entries"][0]["median"].as_f64() > Some(0.0), "{bench}");
+        printed += &figures.to_string();
+    }
+    assert_eq!((nodes_in(folder.path()), fs::read_dir(&folder).unwrap().count()), (0, 0));
+
+    fs::write(folder.path().join("figures"), printed).unwrap();
+    let figures = fs::File::open(folder.path().join("figures")).unwrap();
+    let drawn = chaos(folder.path(), "chart").stdin(figures).output().unwrap().stdout;
+    assert_eq!(String::from_utf8(drawn).unwrap().matches(">Dunlin</text>").count(), 4);
+}
+
+/// A swarm as a user would start it. Dropping it stops it.
+struct Swarm(tempfile::TempDir);
+
+impl Swarm {
+    fn dunlin(&self, args: &str) -> Output {
+        let binary = Path::new(env!("CARGO_BIN_EXE_dunlin-chaos")).with_file_name("dunlin");
+        let mut command = Command::new(binary);
+        command.args(args.split(' ')).arg("--swarm").arg(self.0.path()).output().unwrap()
+    }
+}
+
+impl Drop for Swarm {
+    fn drop(&mut self) {
+        self.dunlin("swarm down");
+    }
+}
+
+#[test]
+fn a_load_on_a_users_own_swarm_leaves_no_file_behind() {
+    let _alone = MACHINE.lock().unwrap_or_else(PoisonError::into_inner);
+    let swarm = Swarm(tempfile::tempdir().unwrap());
+    assert!(swarm.dunlin("swarm up --nodes 3").status.success());
+    let [nodes, key] =
+        ["swarm ls --json", "keys create mine --json"].map(|it| json(swarm.dunlin(it), 0));
+    for (bench, gateway) in [("put --count 1", "s3"), ("appends --count 4", "http")] {
+        let url = nodes[0][gateway].as_str().unwrap();
+        let mut load =
+            chaos(swarm.0.path(), &format!("bench {bench} --rounds 1 --json --endpoint {url}"));
+        load.env("AWS_ACCESS_KEY_ID", key["access_key"].as_str().unwrap());
+        load.env("AWS_SECRET_ACCESS_KEY", key["secret_key"].as_str().unwrap());
+        let figures = json(load.output().unwrap(), 0);
+        assert_eq!(figures["comparisons"][0]["entries"].as_array().unwrap().len(), 1);
+
+        let refused = load.env("AWS_SECRET_ACCESS_KEY", "wrong").output().unwrap();
+        assert_eq!(refused.status.code(), Some(2), "{bench}");
+    }
+    assert_eq!(String::from_utf8(swarm.dunlin("ls --recursive /").stdout).unwrap(), "");
+}
+
+#[test]
 fn a_wrong_call_is_told_its_cause() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("notes"), "\nnot a history\n").unwrap();
@@ -93,6 +155,7 @@ fn a_wrong_call_is_told_its_cause() {
         ("run --bin nowhere", "pass --bin"),
         ("check notes", "notes: line 2"),
         ("sim --seeds 5..5", "A below B"),
+        ("bench idle --endpoint http://127.0.0.1:1", "--endpoint is for put"),
     ] {
         let Output { status, stderr, .. } = chaos(folder.path(), args).output().unwrap();
         let stderr = String::from_utf8_lossy(&stderr);
