@@ -43,11 +43,16 @@ impl Shared {
     }
 
     /// It waits for the first bytes, so that a file that cannot be read gets a proper error.
+    /// What is too small to need a place is read whole.
     pub async fn download(
         self: &Arc<Self>,
         mut chunks: BoxStream<'static, Result<Bytes>>,
         place: Place,
     ) -> Result<impl Stream<Item = Result<Bytes>> + Send + Sync + use<>> {
+        if place.is_none() {
+            let few: Vec<_> = chunks.try_collect().await?;
+            return Ok(stream::iter(few).map(Ok).left_stream());
+        }
         let (first, shared, (channel, messages)) =
             (chunks.try_next().await?, self.clone(), mpsc::channel(1));
         let slices = |mut chunk: Bytes| {
@@ -65,7 +70,7 @@ impl Shared {
                 .await;
             drop(place);
         });
-        Ok(received(messages))
+        Ok(received(messages).right_stream())
     }
 
     /// The last rowset of a script.

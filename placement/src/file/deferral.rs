@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use dunlin_gossip::{Call, codec, seam::Lane};
+use dunlin_gossip::{Call, NodeId, codec, seam::Lane};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
@@ -83,15 +83,16 @@ impl Files {
             outcome => return Ok(Appended::Landed(outcome??)),
         };
 
-        let Ok((seen, known)) = self.stale_summary(path).await else { return Err(setback) };
+        let Ok(recalled) = self.recall(path).await else { return Err(setback) };
+        let Ok((newest, known)) = recalled.newest() else { return Err(setback) };
         let deferral = Deferral {
             time: self.rpc.env.now(),
-            seen,
+            seen: newest.max(self.view.ring().epoch.first_revision()),
             meant_for: known.map(|file| file.generation),
         };
         let stash = Stash { path: path.clone(), id, deferral, name, attributes };
         let wanted = known.map_or(attributes.copies, |file| file.copies).count();
-        match self.stash(&stash, bytes, wanted).await {
+        match self.stash(&stash, bytes, wanted, &recalled.in_reach).await {
             (0, false) => Err(setback),
             (0, true) => Err(Error::Unknown(setback.to_string())),
             (copies, _) => Ok(Appended::Deferred { copies: copies as u8 }),
@@ -99,18 +100,24 @@ impl Files {
     }
 
     /// Returns how many nodes have it, and whether others may.
-    async fn stash(&self, stash: &Stash, bytes: Bytes, wanted: usize) -> (usize, bool) {
-        let mut untried = self.rpc.peers.live_first(self.view.ring().rank_for(&stash.path.name()));
+    async fn stash(
+        &self,
+        stash: &Stash,
+        bytes: Bytes,
+        wanted: usize,
+        in_reach: &[NodeId],
+    ) -> (usize, bool) {
+        // Doubts are no guide here: a node that lacks a majority is doubted, and yet has a spool.
+        let ranking = self.view.ring().rank_for(&stash.path.name());
+        let (mut likely, mut unlikely): (Vec<_>, Vec<_>) =
+            ranking.into_iter().partition(|node| in_reach.contains(&node.id));
         let (deadline, mut copies, mut is_in_doubt) = (self.deadline(), 0, false);
-        while copies < wanted && !untried.is_empty() && Instant::now() < deadline {
-            let is_doubted = |node: &dunlin_gossip::Contact| self.rpc.peers.doubts(node.id);
-            let likely = untried.iter().take_while(|node| !is_doubted(node)).count();
-            let count = match likely {
-                0 if copies > 0 => break,
-                0 => untried.len(),
-                likely => likely,
-            };
-            let nodes: Vec<_> = untried.drain(..count.min(wanted - copies)).collect();
+        while copies < wanted && Instant::now() < deadline {
+            let untried = if likely.is_empty() && copies == 0 { &mut unlikely } else { &mut likely };
+            if untried.is_empty() {
+                break;
+            }
+            let nodes: Vec<_> = untried.drain(..untried.len().min(wanted - copies)).collect();
             let send = |node| self.rpc.transfer(node, stash, bytes.clone(), STASH_TIMEOUT);
             for reply in join_all(nodes.iter().map(send)).await {
                 match reply {

@@ -168,6 +168,7 @@ impl Files {
         pieces: impl Stream<Item = Result<(u64, Piece)>> + Send + 'static,
         range: Range<u64>,
     ) -> BoxStream<'static, Result<Part>> {
+        let whole = range.clone();
         let chunks = pieces.map_ok(move |(offset, piece)| {
             stream::iter(
                 chunks(piece.clip(offset, &range)).map(move |chunk| Ok((offset, piece, chunk))),
@@ -175,14 +176,14 @@ impl Files {
         });
         // Silent nodes are waited for once, and not again for each of their extents.
         let (files, has_waited) = (self.clone(), Arc::new(AtomicBool::new(false)));
-        // Each fetch is a task, so that a slow consumer does not let its calls time out.
         let fetches = chunks.try_flatten().map_ok(move |(offset, piece, chunk)| {
             let in_file = |at: u32| offset + u64::from(at - piece.start);
             let range = in_file(chunk.start)..in_file(chunk.end);
             let deadline =
                 if has_waited.load(Ordering::Relaxed) { Instant::now() } else { files.deadline() };
             let (extents, has_waited) = (files.extents.clone(), has_waited.clone());
-            let task = files.rpc.env.spawn(async move {
+            let is_the_only_one = range == whole;
+            let fetch = async move {
                 match extents.read(piece.extent, chunk, deadline).await {
                     Ok((bytes, source)) => Part::Bytes(bytes, source),
                     Err(cause) => {
@@ -190,8 +191,12 @@ impl Files {
                         Part::Gap(range, cause)
                     }
                 }
-            });
-            task.map(|ended| Ok(ended.ok().flatten().ok_or(ActorGone)?))
+            };
+            if is_the_only_one {
+                return fetch.map(Ok).boxed();
+            }
+            // A task, so that a consumer who is busy with another does not let its calls time out.
+            files.rpc.env.spawn(fetch).map(|ended| Ok(ended.ok().flatten().ok_or(ActorGone)?)).boxed()
         });
         fetches.try_buffered((self.buffer_bytes / CHUNK_BYTES as usize).max(1)).boxed()
     }

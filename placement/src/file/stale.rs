@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dunlin_gossip::{Call, Catalog, CatalogEntry, Contact, Revision};
+use dunlin_gossip::{Call, Catalog, CatalogEntry, Contact, NodeId, Revision};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
@@ -39,9 +39,23 @@ pub(super) fn serve(files: &Files, catalog: &Catalog, home: &Home) {
     });
 }
 
+/// What the nodes in reach remember of one path.
+pub(super) struct Recollection {
+    pub in_reach: Vec<NodeId>,
+    /// Newest last.
+    memories: Vec<Memory>,
+}
+
+impl Recollection {
+    /// The newest revision that any knows of, and the file as it was then.
+    pub fn newest(&self) -> Result<(Revision, Option<Summary>)> {
+        let Some((entry, _)) = self.memories.last() else { return Ok(Default::default()) };
+        Ok((entry.revision, Synopsis::decode(&entry.value)?.file))
+    }
+}
+
 impl Files {
-    /// What every node in reach remembers, newest last.
-    async fn recall(&self, path: &FilePath) -> Result<Vec<Memory>> {
+    pub(super) async fn recall(&self, path: &FilePath) -> Result<Recollection> {
         let (nodes, recall) = (contacts(self.view.ring().everyone()), Recall(path.clone()));
         let is_doubted = |node: &&Contact| self.rpc.peers.doubts(node.id);
         // Those that seem to be down are given time only if they are all there is.
@@ -49,28 +63,20 @@ impl Files {
         let timeout = |node| if is_doubted(&node) { CALL_TIMEOUT / short } else { CALL_TIMEOUT };
         let replies =
             join_all(nodes.iter().map(|node| self.rpc.call(node, &recall, timeout(node))));
-        let answers: Vec<_> = replies.await.into_iter().flatten().flatten().collect();
-        if answers.is_empty() {
+        let answers = nodes.iter().zip(replies.await);
+        let (in_reach, memories): (Vec<_>, Vec<_>) =
+            answers.filter_map(|(node, reply)| Some((node.id, reply.ok()?.ok()?))).unzip();
+        if in_reach.is_empty() {
             return Err(Error::Unavailable("no node answers".into()));
         }
-        let mut memories: Vec<_> = answers.into_iter().flatten().collect();
+        let mut memories: Vec<_> = memories.into_iter().flatten().collect();
         memories.sort_by_key(|(entry, _)| entry.revision);
-        Ok(memories)
-    }
-
-    /// The newest revision that a node in reach knows of, and the file as it was then.
-    pub(super) async fn stale_summary(
-        &self,
-        path: &FilePath,
-    ) -> Result<(Revision, Option<Summary>)> {
-        let at_least = self.view.ring().epoch.first_revision();
-        let Some((newest, _)) = self.recall(path).await?.pop() else { return Ok((at_least, None)) };
-        Ok((newest.revision.max(at_least), Synopsis::decode(&newest.value)?.file))
+        Ok(Recollection { in_reach, memories })
     }
 
     /// The newest version that is known to have been chosen, and whose head is in reach.
     pub async fn stale_snapshot(&self, path: &FilePath) -> Result<Option<Snapshot>> {
-        let memories = self.recall(path).await?;
+        let memories = self.recall(path).await?.memories;
         for (entry, value) in memories.iter().rev() {
             match (Synopsis::decode(&entry.value)?.file, value) {
                 (None, _) => return Ok(None),
