@@ -113,7 +113,8 @@ impl Files {
             ranking.into_iter().partition(|node| in_reach.contains(&node.id));
         let (deadline, mut copies, mut is_in_doubt) = (self.deadline(), 0, false);
         while copies < wanted && Instant::now() < deadline {
-            let untried = if likely.is_empty() && copies == 0 { &mut unlikely } else { &mut likely };
+            let untried =
+                if likely.is_empty() && copies == 0 { &mut unlikely } else { &mut likely };
             if untried.is_empty() {
                 break;
             }

@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicU32, AtomicUsize, Ordering},
     },
     time::Duration,
 };
@@ -79,6 +79,8 @@ pub struct Routed<T> {
 struct Sends {
     /// Those that may have had an effect, or may yet.
     in_doubt: AtomicUsize,
+    /// Those whose nodes were able, and took too long.
+    outwaited: AtomicU32,
     silent: parking_lot::Mutex<Vec<(Contact, String)>>,
     /// The last cause that a node gave, which says more than any silence.
     told: parking_lot::Mutex<Option<Error>>,
@@ -136,8 +138,9 @@ impl Files {
             homes = ring.rank_for(key.as_bytes());
             homes.truncate(HOMES);
             let call = call(ring.epoch);
-            let send =
-                |node: Contact| (self.send(node.clone(), &call, &sends), self.bear_with(node, key));
+            let send = |node: Contact| {
+                (self.send(node.clone(), &call, &sends), self.bear_with(node, key, &sends))
+            };
             match timeout_at(
                 deadline,
                 first_success_until(self.rpc.peers.live_first(homes.clone()), send),
@@ -169,14 +172,17 @@ impl Files {
     }
 
     /// Returns when `node` had better not be the only one that works on a request about `key`.
-    async fn bear_with(&self, node: Contact, key: &str) {
+    async fn bear_with(&self, node: Contact, key: &str, sends: &Sends) {
         let (began, check) = (Instant::now(), IsAble(key.into()));
         loop {
             sleep(CHECK_EVERY).await;
             let usual = self.latency.usual();
-            if began.elapsed() > PATIENCE.max(usual * 6)
-                || self.rpc.call(&node, &check, CHECK_TIMEOUT.max(usual)).await != Ok(true)
-            {
+            // If a second able node is slow too, the two are more likely rivals than at fault.
+            let patience =
+                PATIENCE.max(usual * 6) * (1 + 2 * sends.outwaited.load(Ordering::Relaxed));
+            let is_slow = began.elapsed() > patience;
+            sends.outwaited.fetch_add(is_slow.into(), Ordering::Relaxed);
+            if is_slow || self.rpc.call(&node, &check, CHECK_TIMEOUT.max(usual)).await != Ok(true) {
                 // The next request should not wait for this node again.
                 return self.rpc.peers.missed(node.id, Instant::now());
             }

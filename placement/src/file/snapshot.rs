@@ -196,7 +196,12 @@ impl Files {
                 return fetch.map(Ok).boxed();
             }
             // A task, so that a consumer who is busy with another does not let its calls time out.
-            files.rpc.env.spawn(fetch).map(|ended| Ok(ended.ok().flatten().ok_or(ActorGone)?)).boxed()
+            files
+                .rpc
+                .env
+                .spawn(fetch)
+                .map(|ended| Ok(ended.ok().flatten().ok_or(ActorGone)?))
+                .boxed()
         });
         fetches.try_buffered((self.buffer_bytes / CHUNK_BYTES as usize).max(1)).boxed()
     }

@@ -22,6 +22,8 @@ const GRACE_WHEN_DOUBTED: Duration = Duration::from_millis(30);
 #[derive(Debug)]
 pub enum Setback {
     Outbid(Ballot),
+    /// Outbid after a promise, so by a rival who is in the middle of its own attempt.
+    Overtaken(Ballot),
     NewerRing,
     TooFew(Error),
 }

@@ -116,9 +116,12 @@ pub struct Attempts<'a> {
 
 impl Attempts<'_> {
     pub async fn after(&mut self, setback: Setback) -> Result<()> {
+        // A rival needs as long as this attempt did, however slow that is.
+        let (taken, is_overtaken) =
+            (self.last_began.elapsed(), matches!(setback, Setback::Overtaken(_)));
         match setback {
             Setback::TooFew(error) => return Err(error),
-            Setback::Outbid(ballot) => {
+            Setback::Outbid(ballot) | Setback::Overtaken(ballot) => {
                 self.registers.highest_round.fetch_max(ballot.round, Ordering::Relaxed);
             }
             Setback::NewerRing => {}
@@ -126,10 +129,11 @@ impl Attempts<'_> {
         if Instant::now() > self.deadline {
             return Err(Error::Unavailable("other nodes kept changing it at the same time".into()));
         }
+        if is_overtaken {
+            tokio::time::sleep(taken.min(MAX_YIELD / 2)).await;
+        }
         if self.count > 0 {
-            // A rival needs as long as this attempt did, however slow that is.
-            let (env, rounds) =
-                (&self.registers.rpc.env, self.last_began.elapsed() * (2 << self.count.min(2)));
+            let (env, rounds) = (&self.registers.rpc.env, taken * (2 << self.count.min(2)));
             tokio::time::sleep(rounds.min(MAX_YIELD).mul_f32(env.random())).await;
             env.back_off(self.count).await;
         }
@@ -197,7 +201,12 @@ impl Registers {
         let ask = Ask::Accept(Accepted { ballot, value: value.clone() });
         let round = Round { epoch: ballot.epoch, key: key.clone(), ask };
         let mut acceptances = self.canvass(&quorum, round);
-        acceptances.until(|answered| quorum.is_met(answered)).await?;
+        acceptances.until(|answered| quorum.is_met(answered)).await.map_err(
+            |setback| match setback {
+                Setback::Outbid(rival) => Setback::Overtaken(rival),
+                other => other,
+            },
+        )?;
 
         // A majority may be two nodes of three, or lie in one zone. G1 asks more when it can be had.
         let well_spread = |answers: &BTreeMap<NodeId, Report>| {
