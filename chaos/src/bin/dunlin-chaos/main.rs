@@ -7,6 +7,7 @@ use std::{fs::File, io::BufReader, ops::Range, path::PathBuf, process::ExitCode}
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use dunlin_chaos::{Report, history::History};
+#[cfg(feature = "query")]
 use tokio::runtime::Runtime;
 use tracing_subscriber::EnvFilter;
 
