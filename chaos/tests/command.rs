@@ -89,6 +89,18 @@ fn a_run_that_is_interrupted_or_killed_leaves_no_node_behind() {
 }
 
 #[test]
+fn a_benchmark_that_is_interrupted_leaves_no_node_behind() {
+    for signal in [Signal::INT, Signal::TERM] {
+        let folder = tempfile::tempdir().unwrap();
+        let bench = chaos(folder.path(), "bench idle --count 300 --alone").spawn().unwrap();
+        wait_until(|| nodes_in(folder.path()) >= 3);
+        kill_process(Pid::from_child(&bench), signal).unwrap();
+        assert_eq!(bench.wait_with_output().unwrap().status.code(), Some(2));
+        assert_eq!((nodes_in(folder.path()), fs::read_dir(&folder).unwrap().count()), (0, 0));
+    }
+}
+
+#[test]
 fn benchmarks_get_right_answers_and_can_be_drawn() {
     let _alone = MACHINE.lock().unwrap_or_else(PoisonError::into_inner);
     let (folder, mut printed) = (tempfile::tempdir().unwrap(), String::new());

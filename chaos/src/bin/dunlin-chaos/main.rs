@@ -9,6 +9,7 @@ use clap::{Parser, Subcommand};
 use dunlin_chaos::{Report, history::History};
 #[cfg(feature = "query")]
 use tokio::runtime::Runtime;
+use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
 #[global_allocator]
@@ -68,6 +69,18 @@ fn dunlin_binary(given: Option<PathBuf>) -> Result<PathBuf> {
     Ok(std::path::absolute(given.unwrap_or(std::env::current_exe()?.with_file_name("dunlin")))?)
 }
 
+/// From this call on, SIGINT and SIGTERM end the future and not the process.
+fn interruption() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
 fn main() -> ExitCode {
     let Cli { command, json } = Cli::parse();
     let filter = EnvFilter::try_from_env("DUNLIN_LOG").unwrap_or_else(|_| EnvFilter::new("off"));
@@ -117,13 +130,13 @@ fn all_held(command: Command, json: bool) -> Result<bool> {
         Command::Datafusion(query) => Runtime::new()?.block_on(query.print()).map(|()| true),
         Command::Bench(plan) => {
             let measuring = bench::run(&plan);
-            // Dropping the run stops its processes, which Ctrl-C does not reach.
+            // Dropping the run stops its processes, which no signal to this one reaches.
             // One thread, so that the client takes no more of the machine than it must.
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             let figures = runtime.block_on(async {
                 tokio::select! {
                     figures = measuring => figures,
-                    _ = tokio::signal::ctrl_c() => anyhow::bail!("interrupted"),
+                    () = interruption()? => anyhow::bail!("interrupted"),
                 }
             });
             match json {

@@ -9,10 +9,7 @@ use dunlin_chaos::{
     run::{Fault, Plan, enter_own_namespace},
 };
 use indicatif::ProgressBar;
-use tokio::{
-    runtime::Runtime,
-    signal::unix::{SignalKind, signal},
-};
+use tokio::runtime::Runtime;
 
 /// The history is kept in memory.
 const MAX_DURATION: Duration = Duration::from_secs(12 * 3600);
@@ -102,15 +99,7 @@ pub fn run(args: RunArgs, json: bool) -> Result<bool> {
     };
     progress.enable_steady_tick(Duration::from_millis(200));
     let history = Runtime::new()?.block_on(async {
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let interruption = async {
-            tokio::select! {
-                _ = interrupt.recv() => {}
-                _ = terminate.recv() => {}
-            }
-        };
-        dunlin_chaos::run::run(&plan, heading, interruption, |news| {
+        dunlin_chaos::run::run(&plan, heading, crate::interruption()?, |news| {
             progress.set_message(news.to_owned())
         })
         .await
