@@ -64,25 +64,32 @@ fn refuse(refusal: Refusal) -> Answer {
 
 /// Hands each request to the handler of its method.
 #[derive(Clone)]
-pub struct Router {
+pub struct Router(Arc<Inner>);
+
+struct Inner {
     env: Env,
-    id: Arc<OnceLock<NodeId>>,
-    handlers: Arc<RwLock<BTreeMap<&'static str, Handler>>>,
-    calls: Arc<AtomicU64>,
+    id: OnceLock<NodeId>,
+    handlers: RwLock<BTreeMap<&'static str, Handler>>,
+    calls: AtomicU64,
 }
 
 impl Router {
     pub fn new(env: Env) -> Self {
-        Self { env, id: Arc::default(), handlers: Arc::default(), calls: Arc::default() }
+        Self(Arc::new(Inner {
+            env,
+            id: OnceLock::new(),
+            handlers: RwLock::default(),
+            calls: 0.into(),
+        }))
     }
 
     /// Says which node this is, once its folder has been read. A client never does.
     pub fn identify(&self, id: NodeId) {
-        self.id.get_or_init(|| id);
+        self.0.id.get_or_init(|| id);
     }
 
     pub fn id(&self) -> Option<NodeId> {
-        self.id.get().copied()
+        self.0.id.get().copied()
     }
 
     /// Answers calls of type `C` with `handler`, which gets its own clone of `service`.
@@ -121,7 +128,7 @@ impl Router {
             |(reply, bulk)| Packet { frame: codec::encode(&Ok::<_, Refusal>(reply)), bulk };
         let handler: Handler =
             Arc::new(move |call, bulk| Ok(handler(codec::decode(call)?, bulk).map(packet).boxed()));
-        self.handlers.write().insert(C::METHOD, handler);
+        self.0.handlers.write().insert(C::METHOD, handler);
     }
 
     /// Answers one request, or returns `None` if the peer stopped or the handler panicked.
@@ -132,29 +139,29 @@ impl Router {
         let mut answer = self.route(request).unwrap_or_else(refuse);
         // Most that only read are answered at once, and need no task.
         let first_step = poll_fn(|context| {
-            let _own_runtime = self.env.runtime().enter();
+            let _own_runtime = self.0.env.runtime().enter();
             Poll::Ready(AssertUnwindSafe(&mut answer).catch_unwind().poll_unpin(context))
         });
         match first_step.await {
             Poll::Ready(reply) => reply.ok(),
-            Poll::Pending => self.env.spawn(answer).await.ok().flatten(),
+            Poll::Pending => self.0.env.spawn(answer).await.ok().flatten(),
         }
     }
 
     /// For a request from the network, in a task that runs it to its end.
     pub(crate) fn answer(&self, request: Packet) -> Answer {
-        self.calls.fetch_add(1, Relaxed);
+        self.0.calls.fetch_add(1, Relaxed);
         self.route(request).unwrap_or_else(refuse)
     }
 
     /// How many requests have come from the network.
     pub fn calls(&self) -> u64 {
-        self.calls.load(Relaxed)
+        self.0.calls.load(Relaxed)
     }
 
     fn route(&self, request: Packet) -> Result<Answer, Refusal> {
         let (Envelope { to, mut method }, call) = codec::decode_front(&request.frame)?;
-        let Some(handler) = self.handlers.read().get(method.as_str()).cloned() else {
+        let Some(handler) = self.0.handlers.read().get(method.as_str()).cloned() else {
             method.truncate(method.floor_char_boundary(64));
             return Err(Refusal::NotServed(method));
         };
@@ -166,7 +173,7 @@ impl Router {
 
     /// Stops serving. Handlers hold the services that hold this router, so this also frees them.
     pub fn close(&self) {
-        let handlers = std::mem::take(&mut *self.handlers.write());
+        let handlers = std::mem::take(&mut *self.0.handlers.write());
         drop(handlers);
     }
 }

@@ -31,7 +31,6 @@ pub struct Damage(&'static str);
 struct Block {
     stored_bytes: u32,
     is_compressed: bool,
-    hash: [u8; 32],
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -40,13 +39,15 @@ pub struct Header {
     pub owner: Owner,
     data_bytes: u32,
     blocks: Vec<Block>,
+    /// The blocks', end to end. As arrays they would be decoded byte by byte, for every read.
+    hashes: Bytes,
 }
 
 pub fn encode(id: ExtentId, owner: Owner, data: &[u8]) -> Bytes {
     // The header's size depends on the blocks', so it is written last, into room left for it.
     let mut bytes = Vec::with_capacity(MAX_HEADER_BYTES + data.len());
     bytes.resize(MAX_HEADER_BYTES, 0);
-    let (mut blocks, mut packer) = (Vec::new(), None);
+    let (mut blocks, mut hashes, mut packer) = (Vec::new(), Vec::new(), None);
     for plain in data.chunks(BLOCK_BYTES) {
         let worth_trying = plain.len() >= 512;
         if worth_trying && packer.is_none() {
@@ -56,15 +57,12 @@ pub fn encode(id: ExtentId, owner: Owner, data: &[u8]) -> Bytes {
             packer.as_mut().filter(|_| worth_trying).and_then(|it| it.compress(plain).ok());
         let packed = packed.filter(|packed| packed.len() <= plain.len() - plain.len() / 8);
         let stored = packed.as_deref().unwrap_or(plain);
-        let hash = blake3::hash(stored).into();
-        blocks.push(Block {
-            stored_bytes: stored.len() as u32,
-            is_compressed: packed.is_some(),
-            hash,
-        });
+        hashes.extend_from_slice(blake3::hash(stored).as_bytes());
+        blocks.push(Block { stored_bytes: stored.len() as u32, is_compressed: packed.is_some() });
         bytes.extend_from_slice(stored);
     }
-    let header = codec::encode(&Header { id, owner, data_bytes: data.len() as u32, blocks });
+    let (data_bytes, hashes) = (data.len() as u32, hashes.into());
+    let header = codec::encode(&Header { id, owner, data_bytes, blocks, hashes });
     let length = (header.len() as u32).to_le_bytes();
     let front = [&length[..], blake3::hash(&header).as_bytes(), &header].concat();
     let start = MAX_HEADER_BYTES - front.len();
@@ -133,6 +131,7 @@ impl Header {
         };
         self.data_bytes <= MAX_EXTENT_BYTES
             && self.blocks.len() == data_bytes.div_ceil(BLOCK_BYTES)
+            && self.hashes.len() == self.blocks.len() * blake3::OUT_LEN
             && self.blocks.iter().enumerate().all(fits)
     }
 
@@ -158,10 +157,11 @@ impl Header {
         mut stored: &'a [u8],
     ) -> Result<Vec<(&Block, &'a [u8])>, Damage> {
         let mut blocks = Vec::new();
-        for block in &self.blocks[numbers] {
+        let hashes = self.hashes.chunks(blake3::OUT_LEN).skip(numbers.start);
+        for (block, hash) in self.blocks[numbers].iter().zip(hashes) {
             let bytes =
                 stored.split_off(..block.stored_bytes as usize).ok_or(Damage("it is cut short"))?;
-            if blake3::hash(bytes) != block.hash {
+            if blake3::hash(bytes) != *hash {
                 return Err(Damage("a block fails its checksum"));
             }
             blocks.push((block, bytes));

@@ -17,7 +17,7 @@ use super::{
     listing,
     operation::{Change, Content, Operation, Outcome, Parcel, Refused, Touch, Upkeep},
     pages::Pages,
-    route::{self, Latency},
+    route::{self, First, Latency},
     stale, upload, watch,
 };
 use crate::{
@@ -251,21 +251,35 @@ impl Files {
     }
 
     async fn change(&self, path: &FilePath, change: Change) -> Result<Written> {
-        let seen = match change {
-            Change::Put { condition: Condition::Always, .. } => self.seen(path).await?.revision,
+        let (seen, first) = match change {
+            Change::Put { condition: Condition::Always, .. } => {
+                // Nobody else is likely to be writing to a path that has no file.
+                let Seen { revision, copies } = self.seen(path).await?;
+                (revision, if copies.is_none() { First::Nearest } else { First::InRank })
+            }
             _ => {
                 // What a read can refuse is never sent, and so leaves no receipt and no tombstone.
                 let head = self.sight(path).await?.head;
-                head.check(&change).map(|()| head.revision)?
+                head.check(&change).map(|()| (head.revision, First::InRank))?
             }
         };
-        Ok(self.submit(self.new_intent(seen), path, change).await??)
+        Ok(self.submit_to(first, self.new_intent(seen), path, change).await??)
     }
 
     async fn submit(&self, intent: Intent, path: &FilePath, change: Change) -> Result<Outcome> {
+        self.submit_to(First::InRank, intent, path, change).await
+    }
+
+    async fn submit_to(
+        &self,
+        first: First,
+        intent: Intent,
+        path: &FilePath,
+        change: Change,
+    ) -> Result<Outcome> {
         let operation = Operation { id: intent.id, seen: intent.seen, change };
         let submit = |epoch| Submit { epoch, path: path.clone(), operation: operation.clone() };
-        let (seen, outcome) = self.route(path.as_str(), submit).await?;
+        let (seen, outcome) = self.route(path.as_str(), first, submit).await?;
         self.saw(path, seen);
         Ok(outcome)
     }

@@ -74,6 +74,15 @@ pub struct Routed<T> {
     newer_ring: Option<Arc<Ring>>,
 }
 
+/// Which of a path's homes a request goes to first.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum First {
+    /// The same for everyone, so that writers share its rounds and do not outbid each other.
+    InRank,
+    /// This node if it is one, which spares a hop.
+    Nearest,
+}
+
 /// What has become of the sends of one request.
 #[derive(Default)]
 struct Sends {
@@ -97,7 +106,7 @@ impl Files {
         key: &str,
         call: impl Fn(Epoch) -> C,
     ) -> Result<T> {
-        self.route(key, call).await.map_err(|error| match error {
+        self.route(key, First::InRank, call).await.map_err(|error| match error {
             Error::Unknown(cause) => Error::Unavailable(cause),
             error => error,
         })
@@ -129,6 +138,7 @@ impl Files {
     pub(super) async fn route<T, C: Call<Reply = Routed<T>>>(
         &self,
         key: &str,
+        first: First,
         call: impl Fn(Epoch) -> C,
     ) -> Result<T> {
         let (deadline, sends) = (self.deadline(), Sends::default());
@@ -137,6 +147,7 @@ impl Files {
             let ring = self.view.ring();
             homes = ring.rank_for(key.as_bytes());
             homes.truncate(HOMES);
+            homes.sort_by_key(|home| first == First::Nearest && !self.rpc.is_me(home.id));
             let call = call(ring.epoch);
             let send = |node: Contact| {
                 (self.send(node.clone(), &call, &sends), self.bear_with(node, key, &sends))

@@ -47,19 +47,26 @@ impl<T: Send + 'static> Canvass<T> {
         nodes: &[Member],
         call: C,
     ) -> Self {
-        let call = Arc::new(call);
-        let start = |node: &Member| {
-            let contact = node.contact.clone();
-            let asking = ask(rpc.clone(), view.clone(), contact.clone(), call.clone());
-            rpc.env.see_through(asking).map(move |reply| (contact, reply)).boxed()
-        };
-        Self {
+        let mut canvass = Self {
             rpc: rpc.clone(),
             began: Instant::now(),
-            replies: nodes.iter().map(start).collect(),
-            awaited: nodes.iter().map(|node| (node.id(), node.contact.clone())).collect(),
+            replies: FuturesUnordered::new(),
+            awaited: BTreeMap::new(),
             missing: Vec::new(),
             answers: BTreeMap::new(),
+        };
+        canvass.widen(view, nodes, call);
+        canvass
+    }
+
+    /// Asks these as well.
+    pub fn widen<C: Call<Reply = Verdict<T>>>(&mut self, view: &View, nodes: &[Member], call: C) {
+        let call = Arc::new(call);
+        for contact in nodes.iter().map(|node| node.contact.clone()) {
+            let asking = ask(self.rpc.clone(), view.clone(), contact.clone(), call.clone());
+            self.awaited.insert(contact.id, contact.clone());
+            self.replies
+                .push(self.rpc.env.see_through(asking).map(|reply| (contact, reply)).boxed());
         }
     }
 

@@ -20,7 +20,7 @@ use super::{
     home::{Report, Round},
 };
 use crate::{
-    Copies, Error, Result, Ring,
+    Copies, Error, Member, Result, Ring,
     log::Log,
     rare,
     ring::{Quorum, View, is_well_spread},
@@ -37,8 +37,9 @@ const SPREAD_PATIENCE: Duration = Duration::from_millis(250);
 /// a writer. If a quorum has taken longer than this to answer, so may the others.
 pub(super) const AGREEMENT_PATIENCE: Duration = Duration::from_millis(20);
 
-/// How long a glimpse waits. It is what a frozen home costs a read, until it is doubted.
-const GLIMPSE_PATIENCE: Duration = Duration::from_millis(50);
+/// How long a bare quorum has to answer before the other homes are asked. It is what a frozen home
+/// costs a read or a prepare, until it is doubted.
+const BARE_QUORUM_PATIENCE: Duration = Duration::from_millis(50);
 /// After this, a write had better learn by a promise that it has no majority, than by an accept
 /// whose outcome is then unknown.
 const SEQUEL_FRESH_FOR: Duration = Duration::from_millis(100);
@@ -165,14 +166,37 @@ impl Registers {
         Canvass::begin(&self.rpc, &self.view, &quorum.nodes, round)
     }
 
+    /// As few homes as meet `quorum`, this node first, and then the others. `None` if that would
+    /// take one that is doubted.
+    fn bare_quorum(&self, quorum: &Quorum) -> Option<(Vec<Member>, Vec<Member>)> {
+        let (doubts, mut homes) =
+            (|home: &Member| self.rpc.peers.doubts(home.id()), quorum.nodes.clone());
+        homes.sort_by_cached_key(|home| (doubts(home), !self.rpc.is_me(home.id())));
+        let suffice =
+            |count: &usize| quorum.is_met(|id| homes[..*count].iter().any(|it| it.id() == id));
+        let others = homes.split_off((1..=homes.len()).find(suffice)?);
+        (!homes.iter().any(doubts)).then_some((homes, others))
+    }
+
     pub async fn prepare(&self, ring: &Arc<Ring>, key: &Key) -> Result<Prepared, Setback> {
         let round = self.highest_round.fetch_add(1, Ordering::Relaxed) + 1;
         let ballot = Ballot { epoch: ring.epoch, round, nonce: self.rpc.env.random(), step: 0 };
         let (key, quorum) = (key.clone(), key.quorum(ring));
-        let round = Round { epoch: ring.epoch, key: key.clone(), ask: Ask::Prepare(ballot) };
-        let mut promises = self.canvass(&quorum, round);
-        promises.until(|answered| quorum.is_met(answered)).await?;
-        promises.linger(SPREAD_PATIENCE, |answers| Clocks::of(answers).agree()).await?;
+        let round = || Round { epoch: ring.epoch, key: key.clone(), ask: Ask::Prepare(ballot) };
+        // Each promise costs its home a sync, and a home needs none in order to accept.
+        let (bare, others) =
+            self.bare_quorum(&quorum).unwrap_or((quorum.nodes.clone(), Vec::new()));
+        let mut promises = Canvass::begin(&self.rpc, &self.view, &bare, round());
+        let is_met = |answered: &dyn Fn(NodeId) -> bool| quorum.is_met(answered);
+        match timeout(BARE_QUORUM_PATIENCE, promises.until(is_met)).await {
+            Ok(Ok(())) if Clocks::of(&promises.answers).agree() => {}
+            Ok(Ok(()) | Err(Setback::TooFew(_))) | Err(_) => {
+                promises.widen(&self.view, &others, round());
+                promises.until(is_met).await?;
+                promises.linger(SPREAD_PATIENCE, |answers| Clocks::of(answers).agree()).await?;
+            }
+            Ok(Err(setback)) => return Err(setback),
+        }
 
         let clocks = Clocks::of(&promises.answers);
         let accepted = promises.answers.into_values().filter_map(|report| report.accepted);
@@ -227,16 +251,10 @@ impl Registers {
     pub async fn glimpse(&self, key: &Key) -> Option<Reading> {
         let ring = self.view.ring();
         let quorum = key.quorum(&ring);
-        let mut homes = quorum.nodes.clone();
-        homes.retain(|home| !self.rpc.peers.doubts(home.id()));
-        homes.sort_by_key(|home| !self.rpc.is_me(home.id()));
-        let suffice =
-            |count: &usize| quorum.is_met(|id| homes[..*count].iter().any(|it| it.id() == id));
-        homes.truncate((1..=homes.len()).find(suffice)?);
-
+        let (homes, _) = self.bare_quorum(&quorum)?;
         let peek = Round { epoch: ring.epoch, key: key.clone(), ask: Ask::Peek };
         let mut peeks = Canvass::begin(&self.rpc, &self.view, &homes, peek);
-        timeout(GLIMPSE_PATIENCE, peeks.until(|answered| quorum.is_met(answered)))
+        timeout(BARE_QUORUM_PATIENCE, peeks.until(|answered| quorum.is_met(answered)))
             .await
             .ok()?
             .ok()?;
