@@ -67,8 +67,9 @@ impl Log {
             self.ask_writer(Task::Roll).await?;
         }
         let (mut live, mut lost) = (Vec::new(), Vec::new());
+        let follows_a_loss = self.last_loss().is_some_and(|at| at.segment + 1 == oldest);
         match self.records_of(oldest).await? {
-            (records, true) => {
+            (records, true) if !follows_a_loss => {
                 for some in records.chunks(PAGE_ROWS) {
                     let rows = self.shared.rows(some.iter().map(|(r, _)| r.key.clone()).collect());
                     let is_live = |((record, row), newest): (&(Record, Row), Option<Row>)| {
@@ -77,9 +78,9 @@ impl Log {
                     live.extend(some.iter().zip(rows.await?).filter_map(is_live));
                 }
             }
-            (_, false) => {
+            _ => {
                 crate::rare::SEGMENT_SALVAGED.note();
-                for (key, row) in self.rows_in(oldest).await? {
+                for (key, row) in self.rows_through(oldest).await? {
                     let record = self.shared.salvage(&row).await?.unwrap_or_else(|| {
                         lost.extend(row.has_body.then(|| key.clone()));
                         Record { key, note: Some(row.note.clone()), body: Bytes::new() }
@@ -111,18 +112,73 @@ impl Log {
         Ok(lost)
     }
 
-    /// Searches the whole index, since a damaged segment cannot say what it held.
-    async fn rows_in(&self, segment: u32) -> io::Result<Vec<(Bytes, Row)>> {
+    /// Searches the whole index, since a damaged segment cannot say what it held. A row lies in an
+    /// earlier one, which is gone, if the record that moved it was lost before the index had it.
+    async fn rows_through(&self, segment: u32) -> io::Result<Vec<(Bytes, Row)>> {
         let search = move |index: &dyn dunlin_gossip::seam::Index| {
             let mut found = Vec::new();
             for_each_row(index, |key, row| {
                 let row = (key != recovery::CHECKPOINT_KEY).then(|| codec::decode::<Row>(row).ok());
-                let row = row.flatten().filter(|row| row.at.segment == segment);
+                let row = row.flatten().filter(|row| row.at.segment <= segment);
                 found.extend(row.map(|row| (key.clone(), row)));
             })?;
             Ok(found)
         };
         self.shared.index_the_fresh().await?;
         self.shared.with_index(search).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs::File, os::unix::fs::FileExt, path::Path, sync::Arc};
+
+    use dunlin_gossip::{
+        Env, Supervisor,
+        seam::{FolderDisk, Index, KeyRange, MemoryIndex},
+    };
+
+    use super::*;
+
+    async fn open(folder: &Path, rows: Vec<(Bytes, Bytes)>) -> Log {
+        let (env, index) = (Env::system(), Arc::new(MemoryIndex::default()));
+        index.apply(rows.into_iter().map(|(key, row)| (key, Some(row))).collect()).unwrap();
+        let supervisor = Supervisor::start(env.clone()).await.unwrap();
+        let disk = Arc::new(FolderDisk::new(env.clone(), folder.into()));
+        Log::open(env, &supervisor, disk, index).await.unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_row_that_only_the_index_has_is_in_the_log_again_before_the_loss_is_forgotten() {
+        for is_segment_gone in [false, true] {
+            let folder = tempfile::tempdir().unwrap();
+            let log = open(folder.path(), Vec::new()).await;
+            log.put([Record::new(Space::Owned, b"key").note(&7)]).await.unwrap();
+            log.ask_writer(Task::Roll).await.unwrap();
+            log.shared.index_the_fresh().await.unwrap();
+            let before_the_move = log.shared.index.scan(&KeyRange::default(), usize::MAX).unwrap();
+            if is_segment_gone {
+                log.ask_writer(Task::Roll).await.unwrap();
+            }
+            log.clean_oldest().await.unwrap();
+            let moved = log.find(Space::Owned, b"key").await.unwrap().unwrap().at;
+            log.ask_writer(Task::Roll).await.unwrap();
+            let segment = folder.path().join(segment_name(moved.segment));
+            if is_segment_gone {
+                std::fs::remove_file(segment).unwrap();
+            } else {
+                let segment = File::options().write(true).open(segment).unwrap();
+                segment.write_all_at(b"rot", moved.offset.into()).unwrap();
+            }
+
+            let log = open(folder.path(), before_the_move).await;
+            let loss = log.last_loss().unwrap();
+            while log.segments()[0] <= loss.segment + u32::from(is_segment_gone) {
+                log.clean_oldest().await.unwrap();
+            }
+            let log = open(folder.path(), Vec::new()).await;
+            let row = log.find(Space::Owned, b"key").await.unwrap();
+            assert_eq!((log.last_loss(), row.map(|row| row.note().unwrap())), (None, Some(7)));
+        }
     }
 }
