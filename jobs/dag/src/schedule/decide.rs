@@ -1,6 +1,6 @@
 //! From what is known to what must run: forwards through the stages, then backwards.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use dunlin_gossip::{Contact, NodeId};
 
@@ -37,14 +37,14 @@ impl Schedule {
             }
         };
         let mut decision = Decision { stop: self.take_useless(&due), ..Decision::default() };
-        let mut given = BTreeMap::new();
-        for running in
-            self.stages.iter().flat_map(|stage| &stage.vertices).flat_map(|vertex| &vertex.running)
-        {
-            *given.entry(running.node).or_default() += 1;
-        }
         let shunned = self.shunned.clone();
-        let mut siting = Siting { sites, given, shunned: &shunned };
+        let mut siting = Siting::new(sites, &shunned);
+        for ((stage, state), due) in self.graph.stages.iter().zip(&self.stages).zip(&due) {
+            state.vertices.iter().for_each(|vertex| siting.count_attempts(vertex));
+            for &number in due.iter().filter(|it| state.vertices[**it].running.is_empty()) {
+                siting.count_waiting(&stage.vertices[number].near);
+            }
+        }
         let usual: Vec<_> =
             (0..due.len()).map(|stage| self.usual_time(stage, due[stage].len())).collect();
 
@@ -200,7 +200,7 @@ impl Schedule {
             output: output.map(|output| (output.path.clone(), output.intent)),
         };
         self.next_attempt = Attempt(ticket.attempt.0.wrapping_add(1));
-        *siting.given.entry(node.id).or_default() += 1;
+        siting.count_start(node.id, if busy.is_some() { &[] } else { &vertex.near });
         self.is_running(node.id, ticket, Duration::ZERO);
         Some((node, task))
     }

@@ -83,6 +83,16 @@ fn a_consumer_goes_to_its_producers_node_and_to_its_zone_if_that_is_busy() {
 }
 
 #[test]
+fn a_scan_spares_the_holder_that_others_need_and_its_consumer_goes_where_least_was_done() {
+    let (mut schedule, mut sites) = (schedule(graph(Edge::Hash)), sites(&[2, 1, 3, 4]));
+    sites.iter_mut().for_each(|site| site.zone.clear());
+    let scans = schedule.decide(&sites).start;
+    assert_eq!(places(&scans), [(0, 0, 1), (0, 1, 2)]);
+    finish(&mut schedule, &scans, 0);
+    assert_eq!(places(&schedule.decide(&sites).start), [(1, 0, 3), (1, 1, 4)]);
+}
+
+#[test]
 fn small_partitions_are_merged_and_producers_are_grouped_by_zone() {
     let mut merging = graph(Edge::Hash);
     merging.stages[1].merges_up_to = Some(1000);
