@@ -5,8 +5,9 @@
 //! ```
 //!
 //! The header names the extent and its owner, and lists each block's stored length and BLAKE3.
-//! A block is 128 KiB of data, compressed by zstd where that saves an eighth. So a range is
-//! verified and inflated without the rest, and a holder can verify without inflating.
+//! A block is 128 KiB of data, compressed by zstd where that saves a quarter: less is not worth
+//! inflating at every read. So a range is verified and inflated without the rest, and a holder can
+//! verify without inflating.
 
 use std::{io::Cursor, ops::Range};
 
@@ -55,7 +56,7 @@ pub fn encode(id: ExtentId, owner: Owner, data: &[u8]) -> Bytes {
         }
         let packed =
             packer.as_mut().filter(|_| worth_trying).and_then(|it| it.compress(plain).ok());
-        let packed = packed.filter(|packed| packed.len() <= plain.len() - plain.len() / 8);
+        let packed = packed.filter(|packed| packed.len() <= plain.len() - plain.len() / 4);
         let stored = packed.as_deref().unwrap_or(plain);
         hashes.extend_from_slice(blake3::hash(stored).as_bytes());
         blocks.push(Block { stored_bytes: stored.len() as u32, is_compressed: packed.is_some() });
