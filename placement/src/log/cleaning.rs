@@ -131,7 +131,12 @@ impl Log {
 
 #[cfg(test)]
 mod tests {
-    use std::{fs::File, os::unix::fs::FileExt, path::Path, sync::Arc};
+    use std::{
+        fs::File,
+        os::unix::fs::FileExt,
+        path::Path,
+        sync::{Arc, atomic::Ordering},
+    };
 
     use dunlin_gossip::{
         Env, Supervisor,
@@ -146,6 +151,20 @@ mod tests {
         let supervisor = Supervisor::start(env.clone()).await.unwrap();
         let disk = Arc::new(FolderDisk::new(env.clone(), folder.into()));
         Log::open(env, &supervisor, disk, index).await.unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_loss_that_a_rebuild_finds_in_the_last_group_is_known_after_a_restart() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = open(folder.path(), Vec::new()).await;
+        let at = log.end();
+        log.put([Record::new(Space::Promised, b"key").note(&7)]).await.unwrap();
+        let segment = File::options().write(true).open(folder.path().join(segment_name(1)));
+        segment.unwrap().write_all_at(b"rot", at.offset.into()).unwrap();
+        log.shared.index_failed.store(true, Ordering::Release);
+        assert!(!log.mend_index(at).await.unwrap());
+
+        assert_eq!(open(folder.path(), Vec::new()).await.last_loss(), Some(at));
     }
 
     #[tokio::test]

@@ -94,6 +94,19 @@ impl Writer {
 
     async fn append(&self, records: Vec<Record>, group: &mut Group) -> io::Result<()> {
         self.0.check_index()?;
+        self.write(records, group).await
+    }
+
+    async fn cap(&self, group: &mut Group) -> io::Result<()> {
+        if group.is_capped {
+            return Ok(());
+        }
+        self.bare_end(group).await?;
+        group.next_padding = 0;
+        self.write(Vec::new(), group).await
+    }
+
+    async fn write(&self, records: Vec<Record>, group: &mut Group) -> io::Result<()> {
         let mut at = self.clean_end(group).await?;
         if at.offset >= SEGMENT_BYTES {
             at = self.roll(group).await?;
@@ -132,13 +145,10 @@ impl Writer {
                 self.append(unchanged.collect(), group).await
             }
             Task::Roll => self.roll(group).await.map(drop),
-            Task::Cap if group.is_capped => Ok(()),
-            Task::Cap => {
-                self.bare_end(group).await?;
-                group.next_padding = 0;
-                self.append(Vec::new(), group).await
-            }
+            Task::Cap => self.cap(group).await,
             Task::RebuildIndex => {
+                // So that the log shows any loss at the next start too. The disk may be full.
+                self.cap(group).await.ok();
                 self.bare_end(group).await?;
                 recovery::rebuild(&self.0).await
             }
