@@ -11,6 +11,7 @@ use super::{Position, Row, Shared, recovery};
 const INDEX_AFTER: Duration = Duration::from_millis(100);
 /// With this many, the writer does wait.
 const MAX_ROWS: usize = 8192;
+const MAX_RECALLED_ROWS: usize = 8192;
 
 #[derive(Default)]
 pub struct Fresh {
@@ -18,10 +19,37 @@ pub struct Fresh {
     pub end: Position,
     /// `None` hides the index's row.
     pub rows: BTreeMap<Bytes, Option<Row>>,
+    /// What the index has lately answered. Asking it again would take another thread.
+    recalled: BTreeMap<Bytes, Row>,
     is_planned: bool,
 }
 
 impl Fresh {
+    pub fn at(end: Position) -> Self {
+        Self { end, ..Self::default() }
+    }
+
+    fn add(&mut self, rows: impl Iterator<Item = (Bytes, Option<Row>)>, end: Position) {
+        for (key, row) in rows {
+            self.recalled.remove(&key);
+            self.rows.insert(key, row);
+        }
+        self.end = end;
+    }
+
+    /// `None` if only the index knows.
+    pub fn find(&self, key: &Bytes) -> Option<Option<Row>> {
+        self.rows.get(key).cloned().or_else(|| self.recalled.get(key).cloned().map(Some))
+    }
+
+    /// `rows` were asked for when the log ended at `asked_at`. Any write since may have replaced one.
+    pub fn recall(&mut self, rows: impl Iterator<Item = (Bytes, Row)>, asked_at: Position) {
+        if self.recalled.len() >= MAX_RECALLED_ROWS {
+            self.recalled.clear();
+        }
+        self.recalled.extend(rows.filter(|_| asked_at == self.end));
+    }
+
     pub fn has_any_in(&self, keys: &KeyRange) -> bool {
         let first = self.rows.range(keys.start.clone()..).next();
         first.is_some_and(|(key, _)| keys.end.as_ref().is_none_or(|end| key < end))
@@ -42,8 +70,7 @@ impl Shared {
         self.sizes.lock().insert(end.segment, end.offset);
         let (was_planned, count) = {
             let mut fresh = self.fresh.lock();
-            fresh.rows.extend(rows);
-            fresh.end = end;
+            fresh.add(rows, end);
             (std::mem::replace(&mut fresh.is_planned, true), fresh.rows.len())
         };
         // A failure marks the index, and the next write is then refused.
@@ -81,5 +108,28 @@ impl Shared {
             Ok(())
         });
         indexing.await?.ok_or(dunlin_gossip::ActorGone)?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_recalled_row_never_outlives_a_write_even_one_during_its_lookup() {
+        let ([first, second], key) =
+            ([1, 2].map(|segment| Position { segment, offset: 0 }), Bytes::from("key"));
+        let old = Row { at: first, length: 1, has_body: true, note: Bytes::new() };
+        let answer = || [(key.clone(), old.clone())].into_iter();
+        let mut fresh = Fresh::at(first);
+        fresh.recall(answer(), first);
+        assert_eq!(fresh.find(&key).flatten().map(|row| row.at), Some(first));
+
+        fresh.add([(key.clone(), None)].into_iter(), second);
+        // As when they have joined the index.
+        fresh.rows.clear();
+        assert!(fresh.find(&key).is_none());
+        fresh.recall(answer(), first);
+        assert!(fresh.find(&key).is_none());
     }
 }

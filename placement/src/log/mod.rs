@@ -179,9 +179,9 @@ impl Shared {
 
     async fn rows(&self, keys: Vec<Bytes>) -> io::Result<Vec<Option<Row>>> {
         self.check_index()?;
-        let known: Vec<_> = {
+        let (known, asked_at): (Vec<_>, _) = {
             let fresh = self.fresh.lock();
-            keys.iter().map(|key| fresh.rows.get(key).cloned()).collect()
+            (keys.iter().map(|key| fresh.find(key)).collect(), fresh.end)
         };
         let is_absent = |key| (!self.index.may_hold(key)).then_some(None);
         let known: Vec<_> =
@@ -193,10 +193,12 @@ impl Shared {
             Some(row) => Ok(row),
             None => Ok(index.get(&key)?.map(|row| codec::decode(&row)).transpose()?),
         };
-        self.with_index(move |index| {
-            keys.into_iter().zip(known).map(|it| find(index, it)).collect()
-        })
-        .await
+        let asked = keys.clone().into_iter().zip(known);
+        let rows: Vec<Option<Row>> =
+            self.with_index(move |index| asked.map(|it| find(index, it)).collect()).await?;
+        let found = keys.into_iter().zip(&rows).filter_map(|(key, row)| Some((key, row.clone()?)));
+        self.fresh.lock().recall(found, asked_at);
+        Ok(rows)
     }
 
     async fn record(&self, row: &Row) -> io::Result<Record> {

@@ -9,7 +9,7 @@ use dunlin_gossip::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{FOLDER, PAGE_ROWS, Position, Record, Row, Shared, Space, format, segment_name};
+use super::{FOLDER, Fresh, PAGE_ROWS, Position, Record, Row, Shared, Space, format, segment_name};
 
 /// In no [`Space`].
 pub const CHECKPOINT_KEY: &[u8] = b"\0checkpoint";
@@ -135,8 +135,7 @@ pub async fn rebuild(shared: &Shared) -> io::Result<()> {
     let start = Position { segment: first, offset: 0 };
     replay(shared, start).await?;
     let end = shared.checkpoint.lock().end;
-    shared.fresh.lock().rows.clear();
-    if std::mem::replace(&mut shared.fresh.lock().end, end) > end {
+    if std::mem::replace(&mut *shared.fresh.lock(), Fresh::at(end)).end > end {
         note_loss(shared, end);
     }
 
