@@ -90,7 +90,7 @@ fn a_run_that_is_interrupted_or_killed_leaves_no_node_behind() {
 
 #[test]
 fn a_benchmark_that_is_interrupted_leaves_no_node_behind() {
-    for signal in [Signal::INT, Signal::TERM] {
+    for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
         let folder = tempfile::tempdir().unwrap();
         let bench = chaos(folder.path(), "bench idle --count 300 --alone").spawn().unwrap();
         wait_until(|| nodes_in(folder.path()) >= 3);
@@ -104,7 +104,16 @@ fn a_benchmark_that_is_interrupted_leaves_no_node_behind() {
 fn benchmarks_get_right_answers_and_can_be_drawn() {
     let _alone = MACHINE.lock().unwrap_or_else(PoisonError::into_inner);
     let (folder, mut printed) = (tempfile::tempdir().unwrap(), String::new());
-    for bench in ["get --count 1", "listing --count 1001", "tpch --count 10", "logs --count 1"] {
+    let benches = [
+        "get --count 1",
+        "small-puts",
+        "small-gets --count 10",
+        "listing --count 1001",
+        "appends --count 1",
+        "tpch --count 10",
+        "logs --count 1",
+    ];
+    for bench in benches {
         let args = format!("bench {bench} --rounds 1 --alone --json");
         let figures = json(chaos(folder.path(), &args).output().unwrap(), 0);
         assert!(figures["comparisons"][0]["entries"][0]["median"].as_f64() > Some(0.0), "{bench}");
@@ -115,7 +124,7 @@ fn benchmarks_get_right_answers_and_can_be_drawn() {
     fs::write(folder.path().join("figures"), printed).unwrap();
     let figures = fs::File::open(folder.path().join("figures")).unwrap();
     let drawn = chaos(folder.path(), "chart").stdin(figures).output().unwrap().stdout;
-    assert_eq!(String::from_utf8(drawn).unwrap().matches(">Dunlin</text>").count(), 4);
+    assert_eq!(String::from_utf8(drawn).unwrap().matches(">Dunlin</text>").count(), benches.len());
 }
 
 /// A swarm as a user would start it. Dropping it stops it.
@@ -154,7 +163,9 @@ fn a_load_on_a_users_own_swarm_leaves_no_file_behind() {
         let refused = load.env("AWS_SECRET_ACCESS_KEY", "wrong").output().unwrap();
         assert_eq!(refused.status.code(), Some(2), "{bench}");
     }
-    assert_eq!(String::from_utf8(swarm.dunlin("ls --recursive /").stdout).unwrap(), "");
+    let listed = |folder| swarm.dunlin(&format!("ls --recursive {folder}")).stdout;
+    let left = String::from_utf8([listed("/"), listed("/.dunlin")].concat()).unwrap();
+    assert!(left.contains("keys/mine") && !left.contains("dunlin-bench"), "{left}");
 }
 
 #[test]
@@ -167,6 +178,9 @@ fn a_wrong_call_is_told_its_cause() {
         ("run --bin nowhere", "pass --bin"),
         ("check notes", "notes: line 2"),
         ("sim --seeds 5..5", "A below B"),
+        ("bench put --count 268435456", "at most 8192 MiB"),
+        ("bench small-puts --count 5", "takes no --count"),
+        ("chart", "no comparison"),
         ("bench idle --endpoint http://127.0.0.1:1", "--endpoint is for put"),
     ] {
         let Output { status, stderr, .. } = chaos(folder.path(), args).output().unwrap();

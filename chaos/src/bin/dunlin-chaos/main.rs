@@ -16,6 +16,7 @@ use tracing_subscriber::EnvFilter;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Tries to break Dunlin's guarantees. Exits 1 if one was broken, and 2 if it could not try
+/// or a benchmark failed
 #[derive(Parser)]
 #[command(version)]
 struct Cli {
@@ -69,14 +70,16 @@ fn dunlin_binary(given: Option<PathBuf>) -> Result<PathBuf> {
     Ok(std::path::absolute(given.unwrap_or(std::env::current_exe()?.with_file_name("dunlin")))?)
 }
 
-/// From this call on, SIGINT and SIGTERM end the future and not the process.
+/// From this call on, SIGINT, SIGTERM and SIGHUP end the future and not the process.
 fn interruption() -> std::io::Result<impl Future<Output = ()>> {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut hangup = signal(SignalKind::hangup())?;
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
         }
     })
 }

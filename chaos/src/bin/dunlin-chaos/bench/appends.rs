@@ -3,11 +3,12 @@
 use std::{cell::RefCell, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use futures::future::OptionFuture;
 use http::{Method, Request, header, request::Builder};
 use serde_json::Value;
 
 use super::{
-    Plan,
+    Plan, Processes,
     client::{Connection, keep_calling},
     figures::{Comparison, Figures, Unit, in_turns},
     machine::{self, noise},
@@ -65,8 +66,7 @@ impl System {
         }
     }
 
-    async fn turn(&self, in_flight: usize) -> Result<f64> {
-        let path = format!("/dunlin-bench-{:08x}", rand::random::<u32>());
+    async fn turn(&self, path: &str, in_flight: usize) -> Result<f64> {
         match self {
             Self::Http { urls, authorization } => {
                 let request = |method: Method| -> Builder {
@@ -80,17 +80,23 @@ impl System {
                         .context("no offset")
                 };
                 let mut connections = Connection::open_many(urls, in_flight).await?;
-                let (rate, landings) = keep_appending(&mut connections, append).await?;
-                check(&connections[0].call(request(Method::GET), "").await?, &landings)?;
-                connections[0].call(request(Method::DELETE), "").await.map(|_| rate)
+                let checked = async {
+                    let (rate, landings) = keep_appending(&mut connections, append).await?;
+                    let file = connections[0].call(request(Method::GET), "").await?;
+                    check(&file, &landings).map(|()| rate)
+                };
+                let rate = checked.await;
+                let removed =
+                    Connection::open(&urls[0]).await?.call(request(Method::DELETE), "").await;
+                rate.and_then(|rate| removed.map(|_| rate))
             }
             Self::Library(files) => {
                 let append = async |(): &mut (), bytes| {
-                    files.append(&path, bytes).await?.offset.context("no offset")
+                    files.append(path, bytes).await?.offset.context("no offset")
                 };
                 let (rate, landings) = keep_appending(&mut vec![(); in_flight], append).await?;
-                check(&files.read(&path).await?, &landings)?;
-                Ok(files.remove(&path).await.map(|()| rate)?)
+                check(&files.read(path).await?, &landings)?;
+                Ok(files.remove(path).await.map(|()| rate)?)
             }
             Self::Etcd(rival) => {
                 let mut connections = Connection::open_many(&rival.urls, in_flight).await?;
@@ -113,22 +119,49 @@ impl System {
 pub async fn measure(plan: &Plan) -> Result<Figures> {
     let Gateways { swarm, urls, key } = plan.gateways("http")?;
     let mut systems = vec![System::Http { urls, authorization: key.basic() }];
-    let peer = futures::future::OptionFuture::from(swarm.as_ref().map(|it| it.peer()))
-        .await
-        .transpose()?;
+    let peer = OptionFuture::from(swarm.as_ref().map(Processes::peer)).await.transpose()?;
     systems.extend(peer.as_ref().map(|peer| System::Library(peer.files().into())));
     if plan.has_rivals() {
         systems.extend(etcd::start().await?.map(System::Etcd));
     }
+    let leads = OptionFuture::from(swarm.as_ref().map(Processes::first_node_leads));
+    let leads = leads.await.transpose()?;
+    // A single writer talks to the node that proposes, as it does to etcd's leader.
+    let new_path = || loop {
+        let path = format!("/dunlin-bench-{:08x}", rand::random::<u32>());
+        match &leads {
+            None => eprintln!("appending to {path}"),
+            Some(leads) if !leads(&path) => continue,
+            Some(_) => {}
+        }
+        break path;
+    };
     let mut comparisons = Vec::new();
     for in_flight in plan.count.map_or(vec![1, 64], |count| vec![count.get()]) {
-        let limit = plan.limit(|| machine::syncing(in_flight))?;
-        let rates =
-            in_turns(&mut systems, plan.rounds(), async |system, _| system.turn(in_flight).await)
-                .await?;
+        let limit = plan.limit(|| machine::syncing(in_flight)).await?;
+        let turn = async |system: &mut System, _| {
+            system.turn(&new_path(), in_flight).await.with_context(|| system.name())
+        };
+        let rates = in_turns(&mut systems, plan.rounds(), turn).await?;
         let work = format!("Appends of {APPEND_BYTES} bytes, {in_flight} in flight");
         let names = systems.iter().map(System::name);
         comparisons.push(Comparison::new(work, Unit::PerSecond, limit, names.zip(rates)));
     }
     Ok(Figures { comparisons, ..Figures::default() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lost_repeated_or_misplaced_append_is_noticed() {
+        let [first, second] = [1, 2].map(|seed| noise(seed, APPEND_BYTES));
+        let (file, landings) = ([&first[..], &second].concat(), vec![(0, 1), (256, 2)]);
+        assert!(check(&file, &landings).is_ok());
+        assert!(check(&first, &landings).is_err());
+        assert!(check(&[&file[..], &second].concat(), &landings).is_err());
+        assert!(check(&[second, first].concat(), &landings).is_err());
+        assert!(check(&file, &vec![(0, 1), (0, 2)]).is_err());
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use html_escape::encode_text;
 
 use super::figures::{Comparison, Figures};
@@ -18,6 +18,10 @@ pub fn draw(printed: impl std::io::Read) -> Result<String> {
     for figures in serde_json::Deserializer::from_reader(printed).into_iter::<Figures>() {
         comparisons.extend(figures.context("that is not what `bench --json` prints")?.comparisons);
     }
+    ensure!(
+        !comparisons.is_empty(),
+        "there is no comparison to draw: give it what `bench --json` prints"
+    );
     let (mut body, mut top) = (String::new(), LINE_HEIGHT / 2);
     for pair in comparisons.chunks(2) {
         for (column, comparison) in pair.iter().enumerate() {

@@ -105,6 +105,12 @@ pub async fn spread(plan: &Plan, scale: f64) -> Result<Value> {
         let puts = rise(&swarm, "calls_total", writes().try_for_each_concurrent(PUTS_AT_ONCE, put))
             .await?;
         let appends = rise(&swarm, "calls_total", writes().try_for_each(append)).await?;
+        let appended = Vec::from_iter((0..WRITES).flat_map(|seed| noise(seed, 256)));
+        anyhow::ensure!(files.read("/appends").await? == appended, "the appends read back wrong");
+        for seed in 0..WRITES {
+            let read = files.read(&format!("/puts/{seed}")).await?;
+            anyhow::ensure!(read == noise(seed, 4096), "a put reads back wrong");
+        }
         let [puts, appends] =
             [puts, appends].map(|calls| hundredths(calls.iter().sum::<f64>() / WRITES as f64));
 

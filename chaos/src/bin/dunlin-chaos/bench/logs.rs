@@ -72,7 +72,7 @@ pub async fn measure(plan: &Plan, mebibytes: usize) -> Result<Comparison> {
         ways.extend(ways_of_duckdb().map(|(way, paths)| (format!("{name}, {way}"), Some(paths))));
     }
     let top = |from: &str| format!("SELECT path, COUNT(*) AS hits FROM {from} {TOP}");
-    let times = in_turns(&mut ways, 2 * plan.rounds() - 1, async |(name, paths), _| {
+    let times = in_turns(&mut ways, 3 * plan.rounds(), async |(name, paths), _| {
         let taken = seconds(async {
             let found = match paths {
                 None => swarm.query(&top("'access.log'"))?,
@@ -83,7 +83,7 @@ pub async fn measure(plan: &Plan, mebibytes: usize) -> Result<Comparison> {
         });
         Ok(1e3 * taken.await?)
     });
-    let (times, limit) = (times.await?, plan.limit(|| machine::reading(&local))?);
+    let (times, limit) = (times.await?, plan.limit(|| machine::reading(&local)).await?);
     let work = format!("A group-by over {mebibytes} MiB of access log");
     Ok(Comparison::new(
         work,

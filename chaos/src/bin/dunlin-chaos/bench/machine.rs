@@ -17,7 +17,7 @@ pub const MIB: f64 = (1 << 20) as f64;
 const COPIES: f64 = 3.0;
 const ROUNDS: usize = 3;
 const SYNCS: usize = 300;
-const EXCHANGES: usize = 5000;
+const EXCHANGES: usize = 2000;
 /// Below this share of the cores, whatever the last turn has left to do is taken to be done.
 const QUIET_SHARE: f64 = 0.08;
 const LOOK_FOR: Duration = Duration::from_millis(250);
@@ -88,9 +88,14 @@ pub fn sending() -> Result<Limit> {
     Ok(Limit { what: "plain TCP over loopback".into(), value: 4.0 * exchanges(64, 4 << 20)? })
 }
 
-pub fn answering() -> Result<Limit> {
-    let what = "bare exchanges of 4 KiB on one loopback connection";
-    Ok(Limit { what: what.into(), value: exchanges(EXCHANGES, 4096)? })
+pub fn answering(connections: usize) -> Result<Limit> {
+    let began = Instant::now();
+    let talks = (0..connections).map(|_| thread::spawn(|| exchanges(EXCHANGES, 4096)));
+    for talk in Vec::from_iter(talks) {
+        talk.join().ok().context("a thread has panicked")??;
+    }
+    let value = (connections * ROUNDS * EXCHANGES) as f64 / began.elapsed().as_secs_f64();
+    Ok(Limit { what: "bare exchanges of 4 KiB over loopback".into(), value })
 }
 
 /// The ticks that all cores have spent at work or waiting for a disk, and in all.

@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 
@@ -20,6 +20,8 @@ const SMALL_BYTES: usize = 4096;
 /// Long enough to include what a store does behind its answers.
 const SMALL_TURN: Duration = Duration::from_secs(4);
 pub const KEYS: usize = 5000;
+/// The client holds an object in memory.
+const MAX_MEBIBYTES: usize = 8192;
 const OTHER_FILES_AT_ONCE: usize = 512;
 
 #[derive(Clone, Copy)]
@@ -46,6 +48,9 @@ struct Stores {
 
 /// Also returns the swarm, if it was started for this. The user's own is left as it was found.
 pub async fn measure(plan: &Plan, load: Load) -> Result<(Comparison, Option<Processes>)> {
+    if let Load::Put { mebibytes } | Load::Get { mebibytes } = load {
+        ensure!(mebibytes <= MAX_MEBIBYTES, "an object has at most {MAX_MEBIBYTES} MiB here");
+    }
     let mut stores = Stores::start(plan).await?;
     let comparison = match load {
         Load::Put { mebibytes } => stores.large_puts(plan, mebibytes).await,
@@ -82,6 +87,8 @@ pub async fn crowded_listing(plan: &Plan, others: usize) -> Result<Comparison> {
             files.put(&path, "").await.map(drop)
         };
         stream::iter(0..others).map(Ok).try_for_each_concurrent(OTHER_FILES_AT_ONCE, put).await?;
+        let listed = files.walk("/").try_fold(0, async |count, _| Ok(count + 1)).await?;
+        ensure!(listed == others, "{listed} of the {others} other files are there");
     }
     crowded.fill(KEYS).await?;
     crowded.listings(&plan, KEYS).await
@@ -139,7 +146,11 @@ impl Stores {
     async fn start(plan: &Plan) -> Result<Self> {
         let (Gateways { swarm, urls, key }, bucket) = (plan.gateways("s3")?, Bucket::random());
         let own = Store { name: "Dunlin".into(), urls, bucket: Bucket { key, ..bucket.clone() } };
-        own.bucket.create(&mut own.connect().await?).await?;
+        // Every address is tried before anything is written.
+        own.bucket.create(&mut Connection::open_many(&own.urls, own.urls.len()).await?[0]).await?;
+        if swarm.is_none() {
+            eprintln!("writing to the bucket {}", bucket.name);
+        }
         let rivals = if plan.has_rivals() { object_stores(&bucket).await? } else { Vec::new() };
         let store = |it: &Rival| Store {
             name: it.name.clone(),
@@ -154,15 +165,19 @@ impl Stores {
         &mut self,
         (work, unit, limit): (String, Unit, Option<Limit>),
         rounds: usize,
-        turn: impl AsyncFnMut(&mut Store, usize) -> Result<f64>,
+        mut turn: impl AsyncFnMut(&mut Store, usize) -> Result<f64>,
     ) -> Result<Comparison> {
+        let turn = async |store: &mut Store, round| {
+            let figure = turn(store, round).await;
+            figure.with_context(|| store.name.clone())
+        };
         let results = in_turns(&mut self.stores, rounds, turn).await?;
         let names = self.stores.iter().map(|store| store.name.clone());
         Ok(Comparison::new(work, unit, limit, names.zip(results)))
     }
 
     async fn large_puts(&mut self, plan: &Plan, mebibytes: usize) -> Result<Comparison> {
-        let limit = plan.limit(machine::writing)?;
+        let limit = plan.limit(machine::writing).await?;
         let about = (format!("PUT of {mebibytes} MiB"), Unit::MebibytesPerSecond, limit);
         self.compare(about, plan.rounds(), async |store, round| {
             let (bytes, name) =
@@ -180,7 +195,7 @@ impl Stores {
         for store in &self.stores {
             store.bucket.put(&mut store.connect().await?, "large", bytes.clone()).await?;
         }
-        let limit = plan.limit(machine::sending)?;
+        let limit = plan.limit(machine::sending).await?;
         let about = (format!("GET of {mebibytes} MiB"), Unit::MebibytesPerSecond, limit);
         self.compare(about, plan.rounds(), async |store, _| {
             let mut via = store.connect().await?;
@@ -191,7 +206,7 @@ impl Stores {
     }
 
     async fn small_puts(&mut self, plan: &Plan) -> Result<Comparison> {
-        let limit = plan.limit(|| machine::syncing(CONNECTIONS))?;
+        let limit = plan.limit(|| machine::syncing(CONNECTIONS)).await?;
         let about = (format!("PUTs of 4 KiB on {CONNECTIONS} connections"), Unit::PerSecond, limit);
         self.compare(about, plan.rounds(), async |store, round| {
             let mut connections = Connection::open_many(&store.urls, CONNECTIONS).await?;
@@ -212,7 +227,7 @@ impl Stores {
     async fn small_gets(&mut self, plan: &Plan, objects: usize) -> Result<Comparison> {
         self.fill(objects).await?;
         let names = numbered(objects);
-        let limit = plan.limit(machine::answering)?;
+        let limit = plan.limit(|| machine::answering(CONNECTIONS)).await?;
         let about = (format!("GETs of 4 KiB on {CONNECTIONS} connections"), Unit::PerSecond, limit);
         self.compare(about, plan.rounds(), async |store, _| {
             let mut connections = Connection::open_many(&store.urls, CONNECTIONS).await?;

@@ -5,7 +5,7 @@ use std::{num::NonZeroUsize, path::PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use super::{Bench, Processes, client::Key, figures::Limit};
+use super::{Bench, Processes, client::Key, figures::Limit, machine};
 
 #[derive(Args, Clone)]
 pub struct Plan {
@@ -13,7 +13,8 @@ pub struct Plan {
     /// The size of the work
     #[arg(long)]
     pub count: Option<NonZeroUsize>,
-    /// How many turns each system gets
+    /// How many turns each system gets, where times or rates are compared. Listings and logs,
+    /// which are quick, get three times as many
     #[arg(long, default_value = "5")]
     rounds: NonZeroUsize,
     /// Start no other system. Otherwise each is started whose command is on PATH
@@ -44,6 +45,12 @@ impl Plan {
             is_a_load || self.endpoint.is_empty(),
             "--endpoint is for put, get, small-puts, small-gets, listing and appends"
         );
+        let has_one_size = match self.name {
+            #[cfg(feature = "query")]
+            Bench::SmallQueries => true,
+            name => matches!(name, SmallPuts),
+        };
+        ensure!(!has_one_size || self.count.is_none(), "this benchmark takes no --count");
         Ok(())
     }
 
@@ -76,7 +83,11 @@ impl Plan {
         !self.alone && self.endpoint.is_empty()
     }
 
-    pub fn limit(&self, measure: impl FnOnce() -> Result<Limit>) -> Result<Option<Limit>> {
-        self.endpoint.is_empty().then(measure).transpose()
+    pub async fn limit(&self, measure: impl FnOnce() -> Result<Limit>) -> Result<Option<Limit>> {
+        if !self.endpoint.is_empty() {
+            return Ok(None);
+        }
+        machine::settle().await;
+        measure().map(Some)
     }
 }

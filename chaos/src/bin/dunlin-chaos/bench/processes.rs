@@ -2,8 +2,8 @@
 
 use std::{fs, path::PathBuf, process::Command, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
-use dunlin_gossip::{Env, Router, Rpc, Transport};
+use anyhow::{Context, Result, ensure};
+use dunlin_gossip::{Address, Env, Router, Rpc, Transport};
 use dunlin_placement::Store;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -41,6 +41,15 @@ impl Processes {
             self.nodes()?.iter().filter_map(|node| node["addr"].as_str()?.parse().ok()).collect();
         let rpc = Rpc::new(env.clone(), Router::new(env), transport);
         Ok(Store::client(rpc, &seeds, Duration::from_secs(30)).await?)
+    }
+
+    /// Tells whether the first node is the one that writes to a path go through.
+    pub async fn first_node_leads(&self) -> Result<impl Fn(&str) -> bool + use<>> {
+        let (ring, first) = (self.client().await?.ring(), self.nodes()?.remove(0));
+        let first: Option<Address> = first["addr"].as_str().and_then(|it| it.parse().ok());
+        let first = first.context("a node has no address")?;
+        ensure!(ring.members.iter().any(|it| it.contact.address == first), "{first} is no member");
+        Ok(move |path: &str| ring.rank_for(path.as_bytes())[0].address == first)
     }
 
     /// Of each node's gateway of that kind.

@@ -39,9 +39,11 @@ pub fn measure(nodes: usize) -> Result<Value> {
         let of_a_write =
             until(5, || (0..nodes).all(|node| !swarm.catalog(node).is_empty())).await?;
         swarm.wait(AFTERMATH).await;
-        let put = async |number| swarm.put(&format!("/{number}"), b"bytes").await.map(drop);
-        let read = async |number| swarm.read(&format!("/{number}")).await.map(drop);
-        let list = async |_| swarm.list("/").await.map(drop);
+        let put = async |number| {
+            swarm.put(&format!("/{number}"), b"bytes").await.map(|it| it.length == 5)
+        };
+        let read = async |number| swarm.read(&format!("/{number}")).await.map(|it| it == b"bytes");
+        let list = async |_| swarm.list("/").await.map(|all| all.len() == OPERATIONS + 1);
         let messages = json!({
             "put": messages_each(&swarm, idle_messages, put).await?,
             "read": messages_each(&swarm, idle_messages, read).await?,
@@ -89,14 +91,15 @@ async fn until(step_ms: u64, condition: impl Fn() -> bool) -> Result<f64> {
 }
 
 /// Requests and replies beyond the `idle` number a second, for operations that follow one another.
+/// Each returns whether its answer was right.
 async fn messages_each(
     swarm: &Swarm,
     idle: f64,
-    operation: impl AsyncFn(usize) -> dunlin_placement::Result<()>,
+    operation: impl AsyncFn(usize) -> dunlin_placement::Result<bool>,
 ) -> Result<f64> {
     let (began, before) = (Instant::now(), swarm.traffic().messages);
     for number in 0..OPERATIONS {
-        operation(number).await?;
+        ensure!(operation(number).await?, "an operation got a wrong answer");
     }
     swarm.wait(AFTERMATH).await;
     let extra = (swarm.traffic().messages - before) as f64 - idle * began.elapsed().as_secs_f64();

@@ -98,9 +98,10 @@ async fn small_writes(store: &Store, end: impl Future<Output = Result<()>>) -> R
 pub async fn repair(binary: PathBuf, kibibytes: usize) -> Result<Value> {
     let swarm = Processes::up(binary, 5, &["repair_after=3s"])?;
     let (store, mut noise) = (swarm.client().await?, blake3::Hasher::new().finalize_xof());
-    let mut chunk = vec![0; 64 << 20];
+    let (mut chunk, mut written) = (vec![0; 64 << 20], blake3::Hasher::new());
     while swarm.bytes_in("n1") < kibibytes as u64 * 1024 {
         noise.fill(&mut chunk);
+        written.update(&chunk);
         write(&store, "/big", &chunk, true).await?;
     }
     let lost = swarm.bytes_in("n1");
@@ -125,6 +126,8 @@ pub async fn repair(binary: PathBuf, kibibytes: usize) -> Result<Value> {
     let repairing = small_writes(&store, until(false)).await?;
     let seconds = began.elapsed().as_secs_f64();
     let left = store.audit(Depth::Listed, None).await?.under_replicated;
+    let read = blake3::hash(&swarm.run(&["cat", "/big"])?);
+    ensure!(read == written.finalize(), "the file reads back wrong");
     Ok(json!({
         "lost_bytes": lost, "repair_seconds": seconds, "under_replicated_after": left,
         "quiet_p99_ms": quiet, "repair_p99_ms": repairing, "ratio": repairing / quiet,

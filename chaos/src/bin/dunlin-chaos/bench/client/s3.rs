@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
@@ -95,7 +95,8 @@ impl Bucket {
     }
 
     pub async fn expect(&self, via: &mut Connection, object: &str, bytes: &[u8]) -> Result<()> {
-        via.expect(self.request(via, Method::GET, object, ""), bytes).await
+        let request = self.request(via, Method::GET, object, "");
+        via.expect(request, bytes).await.with_context(|| format!("cannot get {object}"))
     }
 
     /// With no name, it is the bucket that goes.
