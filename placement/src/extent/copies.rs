@@ -1,17 +1,22 @@
 //! Getting an extent onto enough nodes (G1).
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use dunlin_gossip::{Contact, NodeId, Rpc};
-use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
-use tokio::time::{Instant, timeout};
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
 
 use super::{Copies, ExtentId, Extents, Owner, SMALL_EXTENT_BYTES, format, service::Keep};
 use crate::{Error, Member, Result, ring::is_well_spread};
 
 /// How long a copy that is not strictly needed is awaited from nodes that seem to be down.
 const GRACE_WHEN_DOUBTED: Duration = Duration::from_millis(30);
+
+type Sending = FuturesUnordered<BoxFuture<'static, (NodeId, Result<(), String>)>>;
 
 /// How long a node may take over `bytes` before the next in rank stands in.
 fn patience(bytes: usize) -> Duration {
@@ -57,6 +62,7 @@ impl Extents {
             ranking.retain(|node| node.takes_extents());
             let mut placing = Placing {
                 rpc: &self.rpc,
+                room_to_lag: &self.room_to_lag,
                 keep: Keep { id, stored_bytes: stored.len(), is_page },
                 copies,
                 stored: stored.clone(),
@@ -82,6 +88,7 @@ impl Extents {
 
 struct Placing<'a> {
     rpc: &'a Rpc,
+    room_to_lag: &'a Arc<Semaphore>,
     keep: Keep,
     copies: Copies,
     stored: Bytes,
@@ -98,7 +105,7 @@ impl<'a> Placing<'a> {
         untried.sort_by_cached_key(|node| doubts(node));
         // Nodes that are still counted on. A slow one drops out of here, and may yet succeed.
         let mut expected: Vec<&Member> = Vec::new();
-        let mut sending = FuturesUnordered::new();
+        let (mut sending, mut unended) = (Sending::new(), Vec::<&Member>::new());
         let mut missing = Vec::new();
         let began = Instant::now();
 
@@ -110,17 +117,20 @@ impl<'a> Placing<'a> {
             while let Some(next) = self.next_to_try(&untried, &expected) {
                 let node = untried.remove(next);
                 expected.push(node);
-                sending.push(self.send_to(node).map(move |outcome| (node, outcome)));
+                unended.push(node);
+                sending.push(self.send_to(node).boxed());
             }
             let may_settle = self.holders.len() >= self.copies.fewest(self.ranking.len())
                 && expected.iter().all(|node| doubts(node));
             let wait = if may_settle { GRACE_WHEN_DOUBTED } else { patience(self.stored.len()) };
             match timeout(wait, sending.next()).await {
-                Ok(Some((node, outcome))) => {
-                    expected.retain(|other| *other != node);
-                    match outcome {
-                        Ok(()) => self.holders.push(node),
-                        Err(cause) => missing.push((node.contact.clone(), cause)),
+                Ok(Some((id, outcome))) => {
+                    expected.retain(|node| node.id() != id);
+                    for node in unended.extract_if(.., |node| node.id() == id) {
+                        match &outcome {
+                            Ok(()) => self.holders.push(node),
+                            Err(cause) => missing.push((node.contact.clone(), cause.clone())),
+                        }
                     }
                 }
                 Err(_) if !may_settle => {
@@ -129,7 +139,25 @@ impl<'a> Placing<'a> {
                 Ok(None) | Err(_) => break,
             }
         }
+        if !unended.is_empty() {
+            self.leave_behind(sending, &unended).await;
+        }
         missing
+    }
+
+    /// Lets slow copies go on while there is room for their bytes. Repair makes up for the others.
+    async fn leave_behind(&mut self, mut sending: Sending, unended: &[&'a Member]) {
+        let room = self.room_to_lag.clone().try_acquire_many_owned(self.stored.len() as u32);
+        if let Ok(room) = room {
+            self.rpc.env.spawn(sending.count().map(|_| drop(room)));
+        } else if let Some(me) = unended.iter().find(|node| self.rpc.is_me(node.id())) {
+            // Giving up on this node's own copy would free nothing: its handler runs to its end.
+            while let Some((id, outcome)) = sending.next().await {
+                if id == me.id() {
+                    return self.holders.extend(outcome.ok().map(|()| *me));
+                }
+            }
+        }
     }
 
     /// The position in `untried` of the next node to send to, if the copies in hand and in flight
@@ -155,12 +183,13 @@ impl<'a> Placing<'a> {
         )
     }
 
-    fn send_to(&self, node: &Member) -> impl Future<Output = Result<(), String>> + use<> {
+    fn send_to(&self, node: &Member) -> impl Future<Output = (NodeId, Result<(), String>)> + use<> {
         let (rpc, node, stored) = (self.rpc.clone(), node.contact.clone(), self.stored.clone());
         let keep = self.keep;
-        self.rpc.env.see_through(async move {
+        async move {
             let reply = rpc.transfer(&node, &keep, stored, 20 * patience(keep.stored_bytes)).await;
-            reply.map_err(|error| error.to_string())?.0.map_err(|error| error.to_string())
-        })
+            let reply = reply.map_err(|error| error.to_string());
+            (node.id, reply.and_then(|(kept, _)| kept.map_err(|error| error.to_string())))
+        }
     }
 }

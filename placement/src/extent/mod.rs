@@ -10,10 +10,11 @@ mod service;
 mod shelf;
 mod stock;
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use dunlin_gossip::{Revision, Rpc};
 use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
 
 pub use self::{
     fetch::{Depth, Source, Whereabouts},
@@ -27,6 +28,9 @@ pub const MAX_EXTENT_BYTES: u32 = 16 << 20;
 
 /// Up to this size an extent goes into the node log, and travels with ordinary calls.
 pub const SMALL_EXTENT_BYTES: usize = 64 << 10;
+
+/// Of a peer's copies that are still on their way when their writes have gone on without them.
+const MAX_LAGGING_BYTES: usize = 48 << 20;
 
 /// On how many nodes something is kept, where there are that many.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -102,10 +106,11 @@ pub struct WriteId(pub u64);
 pub struct Extents {
     pub(crate) rpc: Rpc,
     view: View,
+    room_to_lag: Arc<Semaphore>,
 }
 
 impl Extents {
     pub fn new(rpc: Rpc, view: View) -> Self {
-        Self { rpc, view }
+        Self { rpc, view, room_to_lag: Semaphore::new(MAX_LAGGING_BYTES).into() }
     }
 }
