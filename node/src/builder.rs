@@ -190,7 +190,8 @@ impl Builder {
         let rpc = Rpc::new(env.clone(), Router::new(env.clone()), transport.clone());
         let folder = Arc::new(folder);
         let supervisor = Supervisor::start(env.clone()).await?;
-        let running = Running::new(rpc.clone(), secret.clone()).with(&supervisor, &folder, limits);
+        let running =
+            Running::new(rpc.clone(), secret.clone()).with(&supervisor, &folder, limits.clone());
 
         let remembered = folder.card().map(|card| card.listen.to_string());
         let listen = self.listen.clone().or(remembered);
@@ -213,7 +214,7 @@ impl Builder {
 
         #[cfg(feature = "query")]
         self.programs
-            .insert(dunlin_query::SqlProgram::NAME.into(), self.sql(&store, &folder, limits)?);
+            .insert(dunlin_query::SqlProgram::NAME.into(), self.sql(&store, &folder, &limits)?);
         let resources = Resources {
             programs: std::mem::take(&mut self.programs),
             slots: limits.slots(),
@@ -223,6 +224,8 @@ impl Builder {
             disk,
         };
         dunlin_dag::serve(&store, &supervisor, resources).await?;
+        #[cfg(feature = "query")]
+        dunlin_query::serve(&store, &supervisor).await?;
         folder.keep_secret(&secret)?;
         let id = rpc.router.id().map(|id| id.to_string()).unwrap_or_default();
         folder.keep_card(&Card { id, listen: listen.with_port(bound.port()), removed: false })?;
@@ -238,12 +241,13 @@ impl Builder {
         &self,
         store: &Store,
         folder: &NodeFolder,
-        limits: Limits,
+        limits: &Limits,
     ) -> Result<Arc<dyn dunlin_dag::Program>, Cause> {
         let facilities = dunlin_query::Facilities {
             vertex_memory_bytes: limits.vertices_bytes() / Resources::most_vertices(limits.slots()),
             scratch: folder.scratch()?,
             allows_programs: limits.allows_programs,
+            allowed_folders: limits.allowed_folders.clone(),
             ..self.facilities.clone()
         };
         let sql = dunlin_query::SqlProgram::new(store, facilities);

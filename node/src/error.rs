@@ -11,9 +11,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// The call itself is wrong, such as a path over the limit.
     Invalid,
-    /// There is no such file, job or key.
+    /// There is no such file, dataframe, job or key.
     NotFound,
-    /// A write's condition was not met, or a job has lost an output to another writer.
+    /// A write's condition was not met, a job has lost an output to another writer, or a
+    /// transaction has kept meeting conflicts.
     ConditionFailed,
     /// The file is sealed, and takes no appends.
     Sealed,

@@ -23,6 +23,8 @@
 #![warn(missing_docs)]
 
 mod builder;
+#[cfg(feature = "query")]
+mod dataframe;
 mod error;
 mod files;
 mod folder;
@@ -45,8 +47,6 @@ pub use dunlin_query::{Emit, Outcome, Row, Value};
 
 #[cfg(feature = "gateways")]
 pub use crate::gateway::{Gateway, GatewayOptions, Gateways};
-#[cfg(feature = "query")]
-pub use crate::jobs::{Rowset, Script};
 pub use crate::{
     builder::Builder,
     error::{Error, ErrorKind, Result},
@@ -61,4 +61,9 @@ pub use crate::{
     reader::{Part, Reader},
     status::{NodeState, NodeStatus, Status},
     writer::{AppendOptions, PutOptions, Writer, Written},
+};
+#[cfg(feature = "query")]
+pub use crate::{
+    dataframe::{Dataframe, Transaction},
+    jobs::{Rowset, Script},
 };

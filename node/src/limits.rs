@@ -1,6 +1,6 @@
 //! The settings that belong to one node, and not to its swarm.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 use dunlin_placement::Error;
@@ -13,7 +13,7 @@ const MAX_JOBS: usize = 10_000;
 /// Unless told otherwise, a node has no more slots than it has this much memory for.
 const SLOT_BYTES: usize = 128 << 20;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 #[cfg_attr(not(feature = "gateways"), allow(dead_code))]
 pub struct Limits {
     pub memory_bytes: usize,
@@ -21,6 +21,8 @@ pub struct Limits {
     pub max_jobs: usize,
     pub max_queued: usize,
     pub allows_programs: bool,
+    /// Those that datasets may lie in.
+    pub allowed_folders: Vec<PathBuf>,
     /// Of each gateway.
     pub max_connections: usize,
     pub max_body_bytes: u64,
@@ -29,12 +31,13 @@ pub struct Limits {
 
 #[cfg_attr(not(feature = "gateways"), allow(dead_code))]
 impl Limits {
-    pub const NAMES: [&str; 8] = [
+    pub const NAMES: [&str; 9] = [
         "memory",
         "slots",
         "max_jobs",
         "max_queued",
         "allow_programs",
+        "allow_folders",
         "max_connections",
         "max_body",
         "client_timeout",
@@ -51,6 +54,7 @@ impl Limits {
             max_jobs: 32,
             max_queued: 1024,
             allows_programs: false,
+            allowed_folders: Vec::new(),
             max_connections: 1024,
             max_body_bytes: 5 << 30,
             client_timeout: Duration::from_secs(60),
@@ -95,6 +99,14 @@ impl Limits {
             "allow_programs" => {
                 self.allows_programs =
                     value.to_lowercase().parse().map_err(|_| invalid("true or false"))?
+            }
+            "allow_folders" => {
+                self.allowed_folders =
+                    std::env::split_paths(value).filter(|_| !value.is_empty()).collect();
+                let are_whole = self.allowed_folders.iter().all(|folder| folder.is_absolute());
+                are_whole
+                    .then_some(())
+                    .ok_or_else(|| invalid("paths from `/`, with `:` between them"))?
             }
             "max_connections" => self.max_connections = number(1, MAX_CONNECTIONS)?,
             "max_body" => self.max_body_bytes = size(1 << 20)?,

@@ -15,6 +15,8 @@ pub struct Peer {
     pub(crate) running: Arc<Running>,
     /// Everything, except in the clones by which gateways act for an access key.
     pub(crate) grant: Arc<Grant>,
+    #[cfg(feature = "query")]
+    pub(crate) catalog: Arc<dunlin_query::Catalog>,
 }
 
 /// What a peer has started, from the first moment: dropping it ends all of that.
@@ -87,7 +89,13 @@ impl Peer {
     }
 
     pub(crate) fn new(store: Store, running: Running) -> Self {
-        Self { store, running: Arc::new(running), grant: Arc::default() }
+        Self {
+            #[cfg(feature = "query")]
+            catalog: dunlin_query::Catalog::new(store.clone()),
+            store,
+            running: Arc::new(running),
+            grant: Arc::default(),
+        }
     }
 
     /// For `dunlin-chaos`, whose nodes and clients run on a simulated network.

@@ -39,11 +39,11 @@ mod upkeep;
 
 pub use audit::{Audit, Fault, Problem};
 pub use error::{Error, Result};
-pub use extent::{Copies, Depth, ExtentId, Source};
+pub use extent::{Affinity, Copies, Depth, ExtentId, Source};
 pub use file::{
     Appended, Attributes, Condition, Cut, Files, Fingerprint, Generation, Intent, Listed, Listing,
-    MAX_DEFERRED_BYTES, Name, Part, Payload, Piece, Pin, Placed, Snapshot, Summary, Touch, Upload,
-    Version, Written,
+    MAX_DEFERRED_BYTES, Name, Part, Payload, Piece, Pin, Placed, Routed, Snapshot, Summary, Touch,
+    Upload, Version, Written,
 };
 pub use grant::Grant;
 pub use path::{FilePath, MAX_PATH_BYTES};

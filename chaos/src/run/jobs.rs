@@ -65,7 +65,7 @@ async fn submit(
     told: &mut Job,
 ) -> dunlin::Result<()> {
     let job = if is_detached { peer.run_detached(script).await? } else { peer.run(script).await? };
-    (told.id, told.was_accepted) = (job.id(), is_detached);
+    (told.id, told.was_accepted) = (job.id().unwrap_or_default(), is_detached);
     job.wait().await?.release().await;
     told.was_told_of_success = true;
     Ok(())

@@ -122,12 +122,8 @@ impl Shuffles {
                 ..stage("write", Some(Input::new(relay, edge)), width)
             };
             let (path, parts): (FilePath, _) = (path.parse()?, vec![graph.add(writer)]);
-            graph.outputs.push(Output {
-                intent: files.intend(&path).await?.0,
-                path,
-                ttl: None,
-                parts,
-            });
+            let (intent, _) = files.intend(&path).await?;
+            graph.outputs.push(Output::new(path, intent, parts));
         }
         Ok(graph)
     }

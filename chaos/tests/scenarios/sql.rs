@@ -1,6 +1,6 @@
 //! SQL on real peers in this process.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use datafusion::parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use dunlin::{JobReport, Peer};
 use dunlin_chaos::sql::{Peers, Rows, compare, tpch};
@@ -12,7 +12,7 @@ async fn rows(peer: &Peer, script: &str) -> Result<String> {
 }
 
 async fn report(peer: &Peer, script: &str) -> Result<JobReport> {
-    Ok(peer.run(script).await?.wait().await?.report().clone())
+    Ok(peer.run(script).await?.wait().await?.report().context("it ran no job")?.clone())
 }
 
 /// Writes `columns` of the numbers `n` from 1 to `count`.

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr, time::Duration};
 
 use bytes::Bytes;
 use dunlin_gossip::NodeId;
-use dunlin_placement::{FilePath, Intent, Pin};
+use dunlin_placement::{Condition, FilePath, Intent, Pin};
 use serde::{Deserialize, Serialize};
 
 const MAX_VERTICES: usize = 100_000;
@@ -51,6 +51,8 @@ pub struct Graph {
     pub outputs: Vec<Output>,
     /// The stages whose vertices name files of their own, which appear with the outputs.
     pub naming: Vec<StageId>,
+    /// Files that are nothing but a label. They are written after the outputs, on no condition.
+    pub remarks: Vec<(FilePath, Bytes)>,
     /// The stored files that it reads.
     pub pins: Vec<Pin>,
     /// Nobody waits for it, so it has no results.
@@ -115,8 +117,17 @@ pub struct Output {
     /// Its extents are stored under this.
     pub intent: Intent,
     pub ttl: Option<Duration>,
+    pub label: Bytes,
+    /// Without one, it replaces whatever is there at the commit.
+    pub condition: Option<Condition>,
     /// Its bytes are what the vertices of these stages upload, in order.
     pub parts: Vec<StageId>,
+}
+
+impl Output {
+    pub fn new(path: FilePath, intent: Intent, parts: Vec<StageId>) -> Self {
+        Self { path, intent, ttl: None, label: Bytes::new(), condition: None, parts }
+    }
 }
 
 impl Input {

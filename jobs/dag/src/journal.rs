@@ -43,7 +43,7 @@ pub type Write = (FilePath, Terms, Payload);
 /// From here on the job's answer is fixed, and whoever leads only repeats these writes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Commit {
-    /// The graph's outputs, and then the files that vertices have named.
+    /// The graph's outputs, the files that vertices have named, and its remarks.
     pub writes: Vec<Write>,
     pub results: Digest,
 }

@@ -125,6 +125,10 @@ impl Context {
         self.task.inputs.get(input).into_iter().flatten().map(|source| source.bytes).sum()
     }
 
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
     pub fn files(&self) -> &Files {
         self.store.files()
     }
@@ -213,9 +217,10 @@ impl Context {
         *self.cost.lock() += Cost { rows, cpu, ..Cost::default() };
     }
 
-    /// For input that it has read from its node's own disk, outside the swarm.
-    pub fn count_outside(&self, bytes: u64) {
-        self.cost.lock().bytes_local += bytes;
+    /// For input that is not stored in the swarm.
+    pub fn count_outside(&self, bytes: u64, is_local: bool) {
+        let Cost { bytes_local, bytes_remote, .. } = &mut *self.cost.lock();
+        *(if is_local { bytes_local } else { bytes_remote }) += bytes;
     }
 
     fn written(&self, outcome: io::Result<()>) -> Result<(), Error> {

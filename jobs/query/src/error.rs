@@ -13,6 +13,9 @@ pub enum Error {
     Script(#[from] ScriptError),
     #[error(transparent)]
     Swarm(#[from] dunlin_placement::Error),
+    /// Another writer came first, and nothing was changed.
+    #[error("{0}")]
+    Conflict(String),
     #[error("{0}")]
     Failed(String),
 }
@@ -41,6 +44,14 @@ impl From<String> for Error {
 }
 
 impl Error {
+    /// For a reply to another peer.
+    pub(crate) fn into_cause(self) -> dunlin_placement::Error {
+        match self {
+            Self::Swarm(cause) => cause,
+            other => dunlin_placement::Error::Failed(other.to_string()),
+        }
+    }
+
     /// Puts `subject` before a cause that is the user's to mend.
     pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
         match self {

@@ -5,11 +5,11 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
-use dunlin_placement::FilePath;
 use parking_lot::Mutex;
 
 use crate::{
-    extract::{Reader, findings::Findings},
+    extract::{FileName, Reader, findings::Findings},
+    outside::Site,
     user::Registry,
 };
 
@@ -20,6 +20,8 @@ pub struct Facilities {
     /// For what outgrows that, and for the files of programs.
     pub scratch: PathBuf,
     pub allows_programs: bool,
+    /// Those that datasets may lie in.
+    pub allowed_folders: Vec<PathBuf>,
     /// If given, scripts read this machine's files in place of the swarm's, from here.
     pub folder: Option<PathBuf>,
     pub registry: Registry,
@@ -43,11 +45,17 @@ impl Host {
         })
     }
 
-    pub fn reader(&self, path: &FilePath) -> Reader {
-        match (&self.facilities.folder, self.reader.clone()) {
-            (None, stored) => stored,
-            (Some(_), Reader::Vertex(context)) => Reader::Disk(path.clone(), Some(context)),
-            (Some(_), _) => Reader::Disk(path.clone(), None),
+    pub fn reader(&self, path: &FileName, site: &Site) -> Reader {
+        let context = if let Reader::Vertex(it) = &self.reader { Some(it.clone()) } else { None };
+        match (site, context) {
+            (Site::Script, context) if self.facilities.folder.is_some() => {
+                Reader::Disk(path.clone(), context)
+            }
+            (_, Some(context)) if site.is_outside() => Reader::Outside(
+                (context.store().clone(), site.clone(), path.clone()).into(),
+                Some(context),
+            ),
+            _ => self.reader.clone(),
         }
     }
 

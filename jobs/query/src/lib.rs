@@ -12,16 +12,22 @@
 //!    DataFusion's operators, `user` code and `output`ters.
 //!
 //! The script is planned once, by its submitter. Whoever leads the job sees only the graph.
+//!
+//! Tables have names in the `catalog`. A dataset's files may lie `outside` the swarm, and a mutable
+//! dataframe is a `frame`. A statement that changes either is carried out by `submit` in its turn.
 
 mod bind;
 mod bridge;
+mod catalog;
 mod cell;
 mod error;
 mod extract;
+mod frame;
 mod host;
 mod ipc;
 mod options;
 mod output;
+mod outside;
 mod plan;
 mod script;
 mod source;
@@ -30,11 +36,13 @@ mod user;
 mod vertex;
 
 pub use arrow;
+pub use catalog::{CATALOG, Catalog, Reach, SCHEMA, Table};
 pub use cell::{Row, Value, type_name};
 pub use error::{Error, ScriptError};
+pub use frame::{Attempts, Dataframe, Edit, serve};
 pub use host::Facilities;
 pub use output::{CsvStyle, Encoder, Format};
 pub use script::{MAX_SCRIPT_BYTES, defines_anything, has_placeholders, is_complete};
-pub use submit::{Inputs, Prepared, Request, Rowset, Tables, prepare, submit};
+pub use submit::{Inputs, Prepared, Request, Rowset, Started, Tables, prepare, submit};
 pub use user::{Emit, Outcome, Registry};
 pub use vertex::SqlProgram;

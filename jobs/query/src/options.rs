@@ -29,6 +29,11 @@ impl Options {
         Self { at, given, known: Vec::new(), mistake: None }
     }
 
+    /// Those that have not been taken, as they were written.
+    pub fn given(&self) -> Vec<(Option<String>, String)> {
+        self.given.iter().map(|it| (it.name.clone(), it.value.clone())).collect()
+    }
+
     /// On a wrong value, `parse` says what it must be.
     pub fn take_all<T>(
         &mut self,

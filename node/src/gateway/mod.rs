@@ -157,12 +157,12 @@ impl Peer {
     /// Lets in S3, Flight SQL and HTTP clients that have one of the swarm's [`crate::Keys`].
     pub async fn serve(&self, options: GatewayOptions) -> Result<Gateways> {
         let threads = THREADS.as_ref().map_err(|error| Error::new(ErrorKind::Other, error))?;
-        let limits = self.running.limits.unwrap_or_else(Limits::of_this_machine);
+        let limits = self.running.limits.clone().unwrap_or_else(Limits::of_this_machine);
         let shared = Arc::new(Shared {
             peer: self.clone(),
-            limits,
             keyring: Keyring::new(self),
             room: Room::new(&limits),
+            limits,
             metrics: Metrics::new(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),

@@ -93,7 +93,7 @@ pub fn receive(
         id: shared.peer.store.rpc().env.random::<u64>() >> 11,
         ..Visit::default()
     });
-    let (counts, limits) = (shared.metrics.of(gateway), shared.limits);
+    let (counts, limits) = (shared.metrics.of(gateway), shared.limits.clone());
     visit.is_read.store(request.body().is_end_stream(), Relaxed);
     // No "100 Continue" comes for an empty body, and botocore then misreads the connection's next answer.
     let is_spoiled =

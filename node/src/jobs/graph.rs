@@ -143,7 +143,7 @@ impl Graph {
                     return Err(Cause::Invalid(format!("two stages write {path}")));
                 }
                 let (intent, _) = store.files().intend(&path).await?;
-                graph.outputs.push(dag::Output { path, intent, ttl: None, parts: vec![added] });
+                graph.outputs.push(dag::Output::new(path, intent, vec![added]));
             }
         }
         for (position, stage) in self.stages.iter().enumerate() {

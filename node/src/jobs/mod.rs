@@ -13,6 +13,8 @@ use dunlin_dag::{Failure, JobId, Report};
 use dunlin_placement::Error as Cause;
 
 #[cfg(feature = "query")]
+pub(crate) use self::script::public;
+#[cfg(feature = "query")]
 pub use self::script::{Rowset, Script};
 pub(crate) use self::vertex::{RustProgram, program_name};
 pub use self::{

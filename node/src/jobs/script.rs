@@ -6,6 +6,7 @@ use arrow::{
     array::{ArrayRef, RecordBatch, StringArray},
     datatypes::SchemaRef,
 };
+use dunlin_placement::Error as Cause;
 use dunlin_query as query;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 
@@ -58,16 +59,22 @@ pub struct Rowset<'a> {
     rowset: &'a query::Rowset,
 }
 
-pub(super) fn public<T>(outcome: Result<T, query::Error>) -> Result<T> {
+pub(crate) fn public<T>(outcome: Result<T, query::Error>) -> Result<T> {
     outcome.or_else(|error| match error {
         query::Error::Script(mistake) => Err(Error::new(ErrorKind::Script, mistake)),
+        query::Error::Swarm(Cause::Unknown(cause)) => Err(Error::new(
+            ErrorKind::Unknown,
+            format!("cannot tell how a statement has ended: {cause}\n  it may have taken effect, or may yet"),
+        )),
         query::Error::Swarm(cause) => Err(cause).doing("run the script"),
+        query::Error::Conflict(cause) => Err(Error::new(ErrorKind::ConditionFailed, cause)),
         query::Error::Failed(cause) => Err(Error::new(ErrorKind::Other, cause)),
     })
 }
 
 impl Peer {
     /// Plans `script` on snapshots of its inputs, and starts it on the nodes that hold them.
+    /// Statements that change tables are carried out before this returns, in their order.
     pub async fn run(&self, script: impl Into<Script>) -> Result<Job> {
         self.submit(script.into(), false).await
     }
@@ -84,13 +91,13 @@ impl Peer {
 
     #[cfg(feature = "gateways")]
     pub(crate) async fn prepare(&self, script: Script) -> Result<query::Prepared> {
-        public(query::prepare(&self.store, self.request(script)).await)
+        public(query::prepare(&self.catalog, self.request(script)).await)
     }
 
     async fn submit(&self, script: Script, is_detached: bool) -> Result<Job> {
         let request = self.request(script);
-        let (job, inputs) = public(
-            query::submit(&self.store, request, self.running.inputs.clone(), is_detached).await,
+        let query::Started { job, inputs } = public(
+            query::submit(&self.catalog, request, self.running.inputs.clone(), is_detached).await,
         )?;
         Ok(Job { inputs, ..Job::new(self, job) })
     }
@@ -110,6 +117,11 @@ impl Answer {
     /// The queries that were written to an output, and the last.
     pub fn rowsets(&self) -> Vec<Rowset<'_>> {
         self.script.0.rowsets.iter().map(|rowset| Rowset { answer: self, rowset }).collect()
+    }
+
+    /// How many rows the script has inserted, updated or deleted, if it has such a statement.
+    pub fn changed_rows(&self) -> Option<u64> {
+        self.script.0.changed_rows
     }
 
     /// What a user should be told, such as which lines were skipped.
@@ -133,6 +145,6 @@ impl<'a> Rowset<'a> {
     /// a rerun, provided that gives the very same rows.
     pub fn batches(&self) -> BoxStream<'a, Result<RecordBatch>> {
         let Answer { job: Job { peer, job, .. }, script: (_, report), .. } = self.answer;
-        self.rowset.batches(&peer.store, job, report).map(public).boxed()
+        self.rowset.batches(&peer.store, job.as_ref().zip(report.as_ref())).map(public).boxed()
     }
 }

@@ -17,7 +17,7 @@ async fn the_cosmos_script_reads_a_real_log_where_it_lies_with_any_two_nodes_dea
     for dead in [vec![]].into_iter().chain(pairs) {
         swarm.kill(dead.clone());
         let job = swarm.client().await.run(&script).await.unwrap();
-        let report = job.wait().await.unwrap().report().clone();
+        let report = job.wait().await.unwrap().report().unwrap().clone();
         let result = swarm.run(&["cat", "qcount.result"]).ok();
         assert_eq!(result, "query,count\n,17482\nflav=rss20,1528\n", "without {dead:?}");
         assert_eq!(report.bytes_local + report.bytes_remote, stored_bytes);

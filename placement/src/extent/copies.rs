@@ -10,7 +10,9 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{Copies, ExtentId, Extents, Owner, SMALL_EXTENT_BYTES, format, service::Keep};
+use super::{
+    Affinity, Copies, ExtentId, Extents, Owner, SMALL_EXTENT_BYTES, format, service::Keep,
+};
 use crate::{Error, Member, Result, ring::is_well_spread};
 
 /// How long a copy that is not strictly needed is awaited from nodes that seem to be down.
@@ -30,27 +32,29 @@ impl Extents {
         owner: Owner,
         data: Bytes,
         copies: Copies,
+        affinity: Option<Affinity>,
         deadline: Instant,
     ) -> Result<(ExtentId, u8)> {
-        self.place(owner, data, copies, false, deadline).await
+        let id = ExtentId::new(self.rpc.env.random(), copies, affinity);
+        self.place(id, owner, data, false, deadline).await
     }
 
     /// Stores part of a head, in one pass. A node that is full takes it too, or else nothing
     /// could be removed from a full swarm.
     pub async fn store_page(&self, owner: Owner, data: Bytes) -> Result<ExtentId> {
-        Ok(self.place(owner, data, Copies::default(), true, Instant::now()).await?.0)
+        let id = ExtentId::new(self.rpc.env.random(), Copies::default(), None);
+        Ok(self.place(id, owner, data, true, Instant::now()).await?.0)
     }
 
     async fn place(
         &self,
+        id: ExtentId,
         owner: Owner,
         data: Bytes,
-        copies: Copies,
         is_page: bool,
         deadline: Instant,
     ) -> Result<(ExtentId, u8)> {
-        let env = &self.rpc.env;
-        let id = ExtentId::new(env.random(), copies);
+        let (env, copies) = (&self.rpc.env, id.group().copies());
         let stored = match data.len() {
             ..=SMALL_EXTENT_BYTES => format::encode(id, owner, &data),
             _ => env.offload(move || format::encode(id, owner, &data)).await,

@@ -65,8 +65,20 @@ impl Copies {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ExtentId(pub(crate) [u8; 16]);
 
+/// Extents that are stored with the same one belong on the same nodes, whichever files own them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Affinity([u8; 2]);
+
+impl Affinity {
+    pub fn of(name: &[u8]) -> Self {
+        let [first, second, ..] = *blake3::hash(name).as_bytes();
+        Self([first, second])
+    }
+}
+
 impl ExtentId {
-    fn new(mut random: [u8; 16], copies: Copies) -> Self {
+    fn new(mut random: [u8; 16], copies: Copies, affinity: Option<Affinity>) -> Self {
+        affinity.inspect(|Affinity(arc)| random[..2].copy_from_slice(arc));
         random[2] = copies.0;
         Self(random)
     }

@@ -136,6 +136,7 @@ impl Batch<'_> {
                     owner.clone(),
                     Bytes::from(carried),
                     kept_at,
+                    None,
                     Instant::now(),
                 );
                 Some((stored.await?, kept_at))

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
-    Condition, Name, Payload, Snapshot, Written,
+    Condition, Name, Payload, Snapshot, Version, Written,
     batcher::{self, ReadHead, Submit},
     head::{Head, Sight},
     label::Label,
@@ -109,7 +109,8 @@ impl Files {
         batcher::start(self, catalog, supervisor).await
     }
 
-    pub(crate) fn deadline(&self) -> Instant {
+    /// Until when a step that begins now waits for enough nodes.
+    pub fn deadline(&self) -> Instant {
         Instant::now() + self.timeout
     }
 
@@ -193,6 +194,19 @@ impl Files {
         self.change(path, Change::Append { payload, condition, name: None, parcel: None }).await
     }
 
+    /// Adds to the file unless anything has been written since `version`. Its writer has just seen
+    /// that version, so unlike [`Files::append_if`] it spends no round on looking.
+    pub async fn append_after(
+        &self,
+        path: &FilePath,
+        payload: Payload,
+        version: Version,
+    ) -> Result<Written> {
+        let condition = Condition::IfVersion(version);
+        let append = Change::Append { payload, condition, name: None, parcel: None };
+        Ok(self.submit(self.new_intent(self.seen(path).await?.revision), path, append).await??)
+    }
+
     pub async fn relabel(
         &self,
         path: &FilePath,
@@ -217,7 +231,16 @@ impl Files {
 
     /// Drops the bytes before an offset. Those after it keep theirs.
     pub async fn trim(&self, path: &FilePath, before: u64) -> Result<Written> {
-        self.change(path, Change::Trim { before }).await
+        self.trim_if(path, before, Condition::Always).await
+    }
+
+    pub async fn trim_if(
+        &self,
+        path: &FilePath,
+        before: u64,
+        condition: Condition,
+    ) -> Result<Written> {
+        self.change(path, Change::Trim { before, condition }).await
     }
 
     /// Fixes the identity of a put that others may make, and repeat, on this peer's behalf.

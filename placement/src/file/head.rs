@@ -100,6 +100,8 @@ pub(super) struct File {
     pub manifest: Manifest,
     pub fingerprint: Option<Fingerprint>,
     pub label: Label,
+    /// The version at which it got that label.
+    pub labelled: Version,
     /// See [`super::operation::Merge`].
     pub merged_to: u64,
     pub merged_at: Version,
@@ -182,8 +184,8 @@ impl Head {
 
     pub fn into_snapshot(self, path: &FilePath) -> Option<Snapshot> {
         let (summary, revision) = (self.summary()?, self.revision);
-        let File { manifest, label, .. } = self.file?;
-        Some(Snapshot { path: path.clone(), summary, revision, manifest, label })
+        let File { manifest, label, labelled, .. } = self.file?;
+        Some(Snapshot { path: path.clone(), summary, labelled, revision, manifest, label })
     }
 
     pub fn merged_to(&self) -> u64 {

@@ -26,8 +26,14 @@ const RETRY: Duration = Duration::from_secs(1);
 pub(super) type Lease = AbortOnDropHandle<Option<()>>;
 
 /// Names a snapshot that is to stay readable.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Pin(FilePath, Revision);
+
+impl Pin {
+    pub fn path(&self) -> &FilePath {
+        &self.0
+    }
+}
 
 impl Snapshot {
     pub fn pin(&self) -> Pin {

@@ -33,6 +33,7 @@ pub use self::{
     listing::{Listed, Listing},
     manifest::Piece,
     operation::{Attributes, Condition, Name, Payload, Touch, Written},
+    route::Routed,
     snapshot::{Part, Placed, Snapshot},
     upload::{Cut, Upload},
 };

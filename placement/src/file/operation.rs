@@ -28,7 +28,7 @@ pub enum Change {
     Seal,
     Remove(Condition),
     Relabel(Label, Condition, Touch),
-    Trim { before: u64 },
+    Trim { before: u64, condition: Condition },
     Upkeep(Upkeep),
 }
 
@@ -123,6 +123,8 @@ pub enum Condition {
     IfAbsent,
     IfVersion(Version),
     IfGeneration(Generation),
+    /// Its label is still the one that it got at that version, whatever has been appended since.
+    IfLabelled(Version),
 }
 
 /// Bytes that are ready to join a file. An [`super::Upload`] makes one.
@@ -130,8 +132,9 @@ pub enum Condition {
 pub struct Payload {
     pub(super) content: Content,
     pub(super) attributes: Attributes,
-    /// These two, like the attributes, count only if it creates a file.
-    pub(super) label: Label,
+    /// If an append has one, it replaces the file's in the same step.
+    pub(super) label: Option<Label>,
+    /// Like the attributes, it counts only if it creates a file.
     pub(super) fingerprint: Option<Fingerprint>,
     /// A write that must be open for it to land, and that only its landing closes.
     pub(super) concludes: Option<WriteId>,
@@ -157,11 +160,11 @@ pub struct Stored {
 
 impl Payload {
     pub(super) fn new(content: Content, attributes: Attributes) -> Self {
-        Self { content, attributes, label: Label::default(), fingerprint: None, concludes: None }
+        Self { content, attributes, label: None, fingerprint: None, concludes: None }
     }
 
     pub fn labelled(self, label: Bytes, fingerprint: Option<Fingerprint>) -> Result<Self> {
-        Ok(Self { label: Label::new(label)?, fingerprint, ..self })
+        Ok(Self { label: Some(Label::new(label)?), fingerprint, ..self })
     }
 
     pub(super) fn carried(&self) -> &[u8] {

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Files;
 use crate::{
-    Epoch, Error, Result, Ring,
+    Epoch, Error, FilePath, Result, Ring,
     ring::{HOMES, RegisterArc},
 };
 
@@ -96,12 +96,12 @@ struct Sends {
 }
 
 impl Files {
-    pub(super) fn routed<T>(&self, callers_epoch: Epoch, answer: Result<T>) -> Routed<T> {
+    pub fn routed<T>(&self, callers_epoch: Epoch, answer: Result<T>) -> Routed<T> {
         Routed { answer, newer_ring: self.view.newer_than(callers_epoch) }
     }
 
     /// Sends a request that changes nothing.
-    pub(super) async fn ask<T, C: Call<Reply = Routed<T>>>(
+    pub async fn ask<T, C: Call<Reply = Routed<T>>>(
         &self,
         key: &str,
         call: impl Fn(Epoch) -> C,
@@ -133,6 +133,25 @@ impl Files {
         answer.ok_or_else(|| Error::too_few("no node answers".into(), &sends.silent.lock()))
     }
 
+    /// Sends a request of a layer above to the node that would batch the path's writes. Beside the
+    /// answer it tells whether another send of it may have had an effect, or may yet.
+    pub async fn delegate<T, C: Call<Reply = Routed<T>>>(
+        &self,
+        path: &FilePath,
+        call: impl Fn(Epoch) -> C,
+    ) -> Result<(T, bool)> {
+        let sends = Sends::default();
+        let answer = self.route_with(&sends, path.as_str(), First::InRank, call).await?;
+        Ok((answer, sends.in_doubt.into_inner() > 1))
+    }
+
+    /// Whether this node is the one that requests about `path` go to first.
+    pub fn is_first_home(&self, path: &FilePath) -> bool {
+        let mut homes = self.view.ring().rank_for(&path.name());
+        homes.truncate(HOMES);
+        self.rpc.peers.live_first(homes).first().is_some_and(|home| self.rpc.is_me(home.id))
+    }
+
     /// Sends a request to the homes of `key` until one answers it or the timeout passes. Fails
     /// with `Unknown` unless every send is known to have had no effect.
     pub(super) async fn route<T, C: Call<Reply = Routed<T>>>(
@@ -141,8 +160,17 @@ impl Files {
         first: First,
         call: impl Fn(Epoch) -> C,
     ) -> Result<T> {
-        let (deadline, sends) = (self.deadline(), Sends::default());
-        let mut homes = Vec::new();
+        self.route_with(&Sends::default(), key, first, call).await
+    }
+
+    async fn route_with<T, C: Call<Reply = Routed<T>>>(
+        &self,
+        sends: &Sends,
+        key: &str,
+        first: First,
+        call: impl Fn(Epoch) -> C,
+    ) -> Result<T> {
+        let (deadline, mut homes) = (self.deadline(), Vec::new());
         for attempt in 0.. {
             let ring = self.view.ring();
             homes = ring.rank_for(key.as_bytes());
@@ -150,7 +178,7 @@ impl Files {
             homes.sort_by_key(|home| first == First::Nearest && !self.rpc.is_me(home.id));
             let call = call(ring.epoch);
             let send = |node: Contact| {
-                (self.send(node.clone(), &call, &sends), self.bear_with(node, key, &sends))
+                (self.send(node.clone(), &call, sends), self.bear_with(node, key, sends))
             };
             match timeout_at(
                 deadline,
@@ -173,13 +201,14 @@ impl Files {
                 break;
             }
         }
-        let cause = sends.told.into_inner().unwrap_or_else(|| {
-            let mut silent = sends.silent.into_inner();
+        let cause = sends.told.lock().take().unwrap_or_else(|| {
+            let mut silent = sends.silent.lock();
             homes.retain(|home| silent.iter().all(|(node, _)| node != home));
             silent.extend(homes.into_iter().map(|home| (home, "no answer in time".into())));
             Error::too_few("no majority of its home nodes answered".into(), &silent)
         });
-        Err(if sends.in_doubt.into_inner() > 0 { Error::Unknown(cause.to_string()) } else { cause })
+        let is_in_doubt = sends.in_doubt.load(Ordering::Relaxed) > 0;
+        Err(if is_in_doubt { Error::Unknown(cause.to_string()) } else { cause })
     }
 
     /// Returns when `node` had better not be the only one that works on a request about `key`.

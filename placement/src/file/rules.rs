@@ -53,9 +53,10 @@ impl Head {
             (Change::Remove(condition) | Change::Relabel(_, condition, _), _) => {
                 self.meets(*condition)
             }
-            (Change::Trim { before }, Some(file)) if *before > file.size() => {
+            (Change::Trim { before, .. }, Some(file)) if *before > file.size() => {
                 Err(Refused::PastTheEnd { size: file.size() })
             }
+            (Change::Trim { condition, .. }, _) => self.meets(*condition),
             _ => Ok(()),
         }
     }
@@ -70,6 +71,11 @@ impl Head {
                 if found.is_none() || self.generation != wanted =>
             {
                 Err(Refused::NotFound)
+            }
+            (Condition::IfLabelled(wanted), found)
+                if self.file.as_ref().is_none_or(|file| file.labelled != wanted) =>
+            {
+                Err(Refused::WrongVersion { wanted, found })
             }
             _ => Ok(()),
         }
@@ -202,8 +208,7 @@ impl Head {
         let kept = self.file.as_ref().filter(|_| !matches!(change, Change::Put { .. }));
         let Attributes { copies, ttl } = change.payload().map(|p| p.attributes).unwrap_or_default();
         let expires = ttl.map(|ttl| now.plus(ttl));
-        let label = change.payload().map(|payload| payload.label.clone()).unwrap_or_default();
-        let new = File { copies, ttl, expires, label, merged_at: self.version, ..File::default() };
+        let new = File { copies, ttl, expires, merged_at: self.version, ..File::default() };
         if let Err(refused) =
             self.check(change).and(self.check_link(&content, kept.unwrap_or(&new)))
         {
@@ -218,13 +223,10 @@ impl Head {
         let (offset, length) = (file.size(), content.manifest.length());
         let bytes_before = file.start..offset;
         let is_a_write = match *change {
-            Change::Relabel(ref label, ..) => {
-                file.label = label.clone();
-                true
-            }
+            Change::Relabel(..) => true,
             Change::Seal => !std::mem::replace(&mut file.sealed, true),
-            Change::Trim { before } if before <= file.start => false,
-            Change::Trim { before } => {
+            Change::Trim { before, .. } if before <= file.start => false,
+            Change::Trim { before, .. } => {
                 file.manifest = file.manifest.cut(before - file.start, setting.pages).await?.1;
                 file.start = before;
                 true
@@ -238,6 +240,13 @@ impl Head {
             file.fingerprint = change.payload().filter(|_| is_new).and_then(|it| it.fingerprint);
         }
         self.version.0 += u64::from(is_a_write);
+        let label = match change {
+            Change::Relabel(label, ..) => Some(label),
+            _ => change.payload().and_then(|payload| payload.label.as_ref()),
+        };
+        if is_new || label.is_some() {
+            (file.label, file.labelled) = (label.cloned().unwrap_or_default(), self.version);
+        }
         if is_a_write && !matches!(change, Change::Relabel(.., Touch::KeepTime)) {
             file.modified = now;
         }

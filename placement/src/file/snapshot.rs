@@ -14,9 +14,10 @@ use futures::{
     FutureExt, Stream, StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{Files, Piece, Summary, label::Label, manifest::Manifest};
+use super::{Files, Piece, Summary, Version, label::Label, manifest::Manifest};
 use crate::{Error, FilePath, Result, Source, extent::Depth, rare};
 
 /// A whole number of blocks, so that none is fetched twice.
@@ -28,13 +29,15 @@ const CHUNK_BYTES: u32 = 2 << 20;
 pub struct Snapshot {
     pub path: FilePath,
     pub summary: Summary,
+    /// The version at which it got its label.
+    pub labelled: Version,
     pub(super) revision: Revision,
     pub(super) manifest: Manifest,
     pub(super) label: Label,
 }
 
 /// A piece, its offset in the file, and the nodes that answer and hold it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Placed {
     pub offset: u64,
     pub piece: Piece,
@@ -56,7 +59,8 @@ pub enum Part {
 }
 
 impl Snapshot {
-    pub(crate) fn pieces(
+    /// Those that overlap `range`, each with its offset.
+    pub fn pieces(
         &self,
         range: Range<u64>,
         files: &Files,
@@ -214,6 +218,11 @@ impl Files {
     /// Where every piece of the file is now.
     pub async fn locate(&self, snapshot: &Snapshot) -> Result<Vec<Placed>> {
         let pieces: Vec<_> = snapshot.pieces(0..u64::MAX, self).try_collect().await?;
+        Ok(self.place(pieces).await)
+    }
+
+    /// Where some pieces of a file are now.
+    pub async fn place(&self, pieces: Vec<(u64, Piece)>) -> Vec<Placed> {
         let extents: Vec<_> = pieces.iter().map(|(_, piece)| piece.extent).collect();
         let found = self.extents.locate(extents, Depth::Listed).await;
         let place = |(offset, piece): (u64, Piece)| Placed {
@@ -224,7 +233,7 @@ impl Files {
                 .map(|found| found.holders.clone())
                 .unwrap_or_default(),
         };
-        Ok(pieces.into_iter().map(place).collect())
+        pieces.into_iter().map(place).collect()
     }
 }
 

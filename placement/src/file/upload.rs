@@ -13,7 +13,7 @@ use super::{
     operation::{Content, Stored},
 };
 use crate::{
-    Copies, Error, FilePath, Result,
+    Affinity, Copies, Error, FilePath, Result,
     extent::{MAX_EXTENT_BYTES, Owner, SMALL_EXTENT_BYTES},
 };
 
@@ -58,6 +58,8 @@ pub struct Upload {
     write: Option<(Owner, Copies)>,
     lease: Option<Lease>,
     cut: Cut,
+    /// Of the extent that is filling.
+    affinity: Option<Affinity>,
     extent_bytes: usize,
     filling: Vec<u8>,
     storing: VecDeque<Storing>,
@@ -90,6 +92,7 @@ impl Files {
             write: None,
             lease: None,
             cut,
+            affinity: None,
             extent_bytes: self.buffer_bytes.min(self.view.ring().settings.extent_bytes as usize),
             filling: Vec::new(),
             storing: VecDeque::new(),
@@ -170,6 +173,16 @@ impl Upload {
         if self.filling.len() + length > self.extent_bytes { self.cut_here().await } else { Ok(()) }
     }
 
+    /// The bytes from here on belong together. They get extents of their own unless too little has
+    /// come before them to be worth one.
+    pub async fn begin_group(&mut self, affinity: Affinity) -> Result<()> {
+        if self.filling.len() >= self.extent_bytes / 16 {
+            self.cut_here().await?;
+        }
+        self.affinity = Some(affinity);
+        Ok(())
+    }
+
     /// Stores what it has, so that no byte of that travels in the payload.
     pub async fn cut_here(&mut self) -> Result<()> {
         self.check_whole()?;
@@ -223,12 +236,14 @@ impl Upload {
         let in_flight = (BYTES_IN_FLIGHT / self.extent_bytes).min(MAX_EXTENTS_IN_FLIGHT);
         self.await_all_but(in_flight - 1).await?;
         let (owner, kept_at) = self.begun().await?;
-        let (files, length) = (self.files.clone(), data.len() as u32);
+        let (files, length, affinity) = (self.files.clone(), data.len() as u32, self.affinity);
         let room = files.room_in_flight.clone().acquire_many_owned(length).await;
         self.storing.push_back(self.files.rpc.env.spawn(async move {
             let _room = room;
-            let (extent, copies) =
-                files.extents.store(owner, Bytes::from(data), kept_at, files.deadline()).await?;
+            let (extent, copies) = files
+                .extents
+                .store(owner, Bytes::from(data), kept_at, affinity, files.deadline())
+                .await?;
             Ok((Piece { extent, start: 0, length, last_byte }, copies))
         }));
         Ok(())

@@ -4,7 +4,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use dunlin_placement::{Attributes, Cut, Error, Files, Payload, Result};
+use dunlin_placement::{Attributes, Condition, Cut, Error, Files, Payload, Result};
 use futures::{
     StreamExt, TryStreamExt,
     future::{join_all, try_join_all},
@@ -155,15 +155,17 @@ impl Scribe {
     /// Joins each output's parts, and fixes the identity and the condition of its write.
     async fn prepare(&self, parts: Vec<Vec<Payload>>, named: Vec<NamedFile>) -> Result<Vec<Write>> {
         let files = self.files();
-        let prepare = |(Output { path, intent, ttl, .. }, parts): (Output, Vec<Payload>)| async move {
+        let prepare = |(output, parts): (Output, Vec<Payload>)| async move {
+            let Output { path, intent, ttl, label, condition, .. } = output;
             let attributes = Attributes { ttl, ..Attributes::default() };
             let mut upload =
                 files.upload(&path, Cut::After(b'\n')).creating(attributes).for_intent(intent);
             for part in parts {
                 upload.join(part).await?;
             }
-            let payload = upload.finish().await?;
-            Ok::<_, Error>((path.clone(), files.intend(&path).await?, payload))
+            let payload = upload.finish().await?.labelled(label, None)?;
+            let (intent, unchanged) = files.intend(&path).await?;
+            Ok::<_, Error>((path, (intent, condition.unwrap_or(unchanged)), payload))
         };
         let outputs = self.submission.graph.outputs.iter().cloned().zip(parts);
         let mut writes = try_join_all(outputs.map(prepare)).await?;
@@ -172,6 +174,11 @@ impl Scribe {
         };
         let named = stream::iter(named).map(prepare).buffered(PREPARED_AT_ONCE);
         writes.extend(named.try_collect::<Vec<_>>().await?);
+        for (path, label) in &self.submission.graph.remarks {
+            let empty = files.payload(path, &[], Attributes::default()).await?;
+            let terms = (files.intend(path).await?.0, Condition::Always);
+            writes.push((path.clone(), terms, empty.labelled(label.clone(), None)?));
+        }
         Ok(writes)
     }
 

@@ -152,7 +152,7 @@ impl Scope<'_> {
         };
         let Using { name, mut options } = using;
         let step = Step::Code(self.code(role, &name, &mut options, &[]).await?, grouping);
-        self.finish(options)?;
+        self.finish_options(options)?;
         self.check_produced(&produces)?;
         Ok((
             query,

@@ -33,7 +33,7 @@ impl Scope<'_> {
         )
     }
 
-    pub(super) fn finish(&self, options: Options) -> Result<(), Error> {
+    pub(super) fn finish_options(&self, options: Options) -> Result<(), Error> {
         options.finish().map_err(|mistake| self.blame(mistake))
     }
 
@@ -146,7 +146,7 @@ impl Scope<'_> {
                 ),
             ));
         }
-        self.finish(options).map(|()| extractor)
+        self.finish_options(options).map(|()| extractor)
     }
 
     pub(super) fn check_produced(&self, columns: &[(Location, Field)]) -> Result<(), Error> {
@@ -179,7 +179,7 @@ impl Scope<'_> {
                 );
             }
         };
-        self.finish(options)?;
+        self.finish_options(options)?;
         self.check_produced(&[(name.at, Field::new(&name.text, returns.clone(), true))])?;
         Ok(self
             .session
@@ -199,7 +199,7 @@ impl Scope<'_> {
             options.take("format", choice([("json", false), ("arrow", true)])).unwrap_or(false);
         let timeout =
             options.take("timeout", options::duration).unwrap_or(Program::DEFAULT_TIMEOUT);
-        self.finish(options)?;
+        self.finish_options(options)?;
         if self.binder.origin.grant.key.is_some() {
             return Err(Cause::Denied("an access key cannot run programs".into()).into());
         } else if !self.require(|it| it.allows_programs).await {

@@ -1,14 +1,19 @@
 //! Giving a script's names their meaning: variables, rowsets, files, functions and other scripts.
 //!
-//! What comes out is a list of [`Delivery`]s, each of a rowset with its logical plan.
+//! What comes out is a list of [`Delivery`]s, each of a rowset with its logical plan, and for a
+//! statement that changes a table, an [`Effect`]. Nothing here changes anything.
 
 mod apply;
+mod change;
 mod code;
+mod dataset;
+mod define;
 mod folding;
 mod mistakes;
 mod output;
 mod query;
 mod statement;
+mod tables;
 mod variables;
 
 use std::{
@@ -16,21 +21,33 @@ use std::{
     sync::Arc,
 };
 
-use arrow::datatypes::DataType;
-use datafusion::common::ScalarValue;
+use arrow::{
+    array::RecordBatch,
+    datatypes::{DataType, SchemaRef},
+};
+use datafusion::{
+    common::ScalarValue,
+    sql::sqlparser::tokenizer::{Token, TokenWithSpan},
+};
 use dunlin_gossip::NodeId;
 use futures::{FutureExt, future::BoxFuture};
 
 use self::variables::Variables;
-pub use self::{output::Target, variables::Unbound};
+pub use self::{
+    change::{Action, Change, Duplicate, Input},
+    define::{Effect, NewDataframe},
+    output::Target,
+    variables::Unbound,
+};
 use crate::{
     Error, Request,
+    catalog::lineage::Object,
     error::no_such,
     plan::{
         rowset::{Rowset, RowsetId},
         session::Session,
     },
-    script::{self, Location, Mistake, Name, Outline, Statement, Text},
+    script::{self, Location, Mistake, Name, Outline, Role, Statement, Text},
     source::{FileTable, Origin},
     user::{Abilities, Chunk, LuaCode},
 };
@@ -50,6 +67,9 @@ pub enum Purpose {
         analyze: bool,
     },
     Describe,
+    /// Its submitter has worked its rows out.
+    Known(SchemaRef, Vec<RecordBatch>),
+    Dataframe(Box<NewDataframe>),
 }
 
 pub struct Bound {
@@ -61,13 +81,13 @@ pub struct Bound {
 }
 
 /// What a script shares with those that it imports.
-struct Binder {
+pub struct Binder {
     origin: Arc<Origin>,
     deliveries: Vec<Delivery>,
     /// By [`RowsetId`], how many rowsets lie beneath each, one on the other.
     depths: Vec<usize>,
-    /// By their ids.
     tables: Vec<Arc<FileTable>>,
+    next_table: usize,
     imports: usize,
     variable_bytes: usize,
     abilities: Option<BTreeMap<NodeId, Abilities>>,
@@ -76,11 +96,11 @@ struct Binder {
 }
 
 /// One script's own names.
-struct Scope<'a> {
+pub struct Scope<'a> {
     binder: &'a mut Binder,
     text: Text,
     import_depth: usize,
-    session: Session,
+    pub session: Session,
     variables: Variables,
     /// By their names in lower case.
     rowsets: BTreeMap<String, Arc<Rowset>>,
@@ -90,67 +110,120 @@ struct Scope<'a> {
     lua_functions: Vec<String>,
     /// Those of the current statement, in lower case.
     words: BTreeSet<String>,
+    /// What the current statement reads.
+    sources: BTreeSet<Object>,
+    /// Whether it goes on from earlier scripts, as in a shell.
+    is_continued: bool,
 }
 
-pub async fn bind(
-    origin: Arc<Origin>,
-    Request { text, params, earlier, .. }: Request,
-    unbound: Unbound,
-) -> Result<Bound, Error> {
-    let (deliveries, depths, abilities, able, types) = Default::default();
-    let mut binder = Binder {
-        origin,
-        deliveries,
-        depths,
-        tables: Vec::new(),
-        imports: 0,
-        variable_bytes: 0,
-        abilities,
-        able,
-        types,
-    };
-    let (text, is_continued) = (Text::new(&text, None), earlier.is_some());
-    let outline = text.outline().map_err(|mistake| text.blame(mistake))?;
-    let scalar = |(name, array)| Ok((name, ScalarValue::try_from_array(&array, 0)?));
-    let params = params.into_iter().map(scalar).collect::<Result<Vec<_>, Error>>()?;
-    let mut scope = Scope::new(&mut binder, Variables::given(params).with(unbound), 0)?;
-    let needs_last =
-        outline.statements.first().is_some_and(|it| script::is_word(&it[0].token, "OUTPUT"));
-    let earlier = earlier.unwrap_or_default();
-    for (number, text) in earlier.iter().enumerate() {
-        scope.recall(text, needs_last && number + 1 == earlier.len()).await;
-    }
-    if outline.statements.is_empty() && outline.lua.is_empty() {
-        return Err(text
-            .blame(Mistake(None, "expected a statement, but the script ends".into()))
-            .into());
-    }
-    scope.read(text, outline).await?;
-    if !is_continued {
-        scope.variables.check_given().map_err(Error::Failed)?;
-    }
-    let shown = scope.exported.or(scope.last.filter(|_| !is_continued));
-    let mut deliveries = binder.deliveries;
-    // A query whose rows go nowhere is checked, and not run.
-    let last = deliveries
-        .pop()
-        .or(shown.map(|rowset| Delivery { rowset, purpose: Purpose::Rows(Vec::new()) }));
-    deliveries.retain(|it| !matches!(&it.purpose, Purpose::Rows(targets) if targets.is_empty()));
-    Ok(Bound {
-        deliveries: deliveries.into_iter().chain(last).collect(),
-        able: binder.able,
-        types: binder.types,
-    })
+/// A scope's names at one moment, to go back to when a transaction is run again.
+pub struct Mark {
+    variables: Variables,
+    rowsets: BTreeMap<String, Arc<Rowset>>,
+    last: Option<Arc<Rowset>>,
+    deliveries: usize,
+    variable_bytes: usize,
 }
+
+pub type Tokens = Vec<TokenWithSpan>;
 
 impl<'a> Scope<'a> {
+    /// Of a script that is submitted, with its statements.
+    pub async fn open(
+        binder: &'a mut Binder,
+        Request { text, params, earlier, .. }: Request,
+        unbound: Unbound,
+    ) -> Result<(Self, Vec<Tokens>), Error> {
+        let text = Text::new(&text, None);
+        let Outline { lua, statements, .. } =
+            text.outline().map_err(|mistake| text.blame(mistake))?;
+        let scalar = |(name, array)| Ok((name, ScalarValue::try_from_array(&array, 0)?));
+        let params = params.into_iter().map(scalar).collect::<Result<Vec<_>, Error>>()?;
+        let mut scope = Scope::new(binder, Variables::given(params).with(unbound), 0)?;
+        scope.is_continued = earlier.is_some();
+        let needs_last =
+            statements.first().is_some_and(|it| script::is_word(&it[0].token, "OUTPUT"));
+        let earlier = earlier.unwrap_or_default();
+        for (number, text) in earlier.iter().enumerate() {
+            scope.recall(text, needs_last && number + 1 == earlier.len()).await;
+        }
+        scope.text = text;
+        if statements.is_empty() && lua.is_empty() {
+            return Err(
+                scope.blame(Mistake(None, "expected a statement, but the script ends".into()))
+            );
+        }
+        scope.add_lua(lua)?;
+        Ok((scope, statements))
+    }
+
+    /// Finds the mistakes that can be found before any statement has had an effect.
+    pub fn proofread(&self, statements: &[Tokens]) -> Result<(), Error> {
+        script::proofread(statements).map_err(|mistake| self.blame(mistake))?;
+        match self.is_continued {
+            true => Ok(()),
+            false => Ok(self.variables.check_named(statements.iter().flatten())?),
+        }
+    }
+
+    pub fn mark(&self) -> Mark {
+        let (variables, rowsets, last) =
+            (self.variables.clone(), self.rowsets.clone(), self.last.clone());
+        Mark {
+            variables,
+            rowsets,
+            last,
+            deliveries: self.binder.deliveries.len(),
+            variable_bytes: self.binder.variable_bytes,
+        }
+    }
+
+    pub fn go_back(&mut self, Mark { variables, rowsets, last, deliveries, variable_bytes }: Mark) {
+        (self.variables, self.rowsets, self.last) = (variables, rowsets, last);
+        self.binder.deliveries.truncate(deliveries);
+        self.binder.variable_bytes = variable_bytes;
+    }
+
+    pub fn last_delivery(&mut self) -> Option<&mut Delivery> {
+        self.binder.deliveries.last_mut()
+    }
+
+    /// What is to be computed of the statements since the last call.
+    pub fn take_deliveries(&mut self) -> Bound {
+        let (last, mut deliveries) =
+            (self.binder.deliveries.pop(), std::mem::take(&mut self.binder.deliveries));
+        // A query whose rows go nowhere is checked, and not run.
+        deliveries.retain(|it| !matches!(it.purpose, Purpose::Known(..)) && !it.is_only_shown());
+        deliveries.extend(last);
+        self.just(deliveries)
+    }
+
+    pub fn just(&self, deliveries: Vec<Delivery>) -> Bound {
+        Bound { deliveries, able: self.binder.able.clone(), types: self.binder.types.clone() }
+    }
+
+    /// A script that has done nothing else `shows_the_last` rowset that it has named.
+    pub fn finish(mut self, shows_the_last: bool) -> Result<Bound, Error> {
+        if !self.is_continued {
+            self.variables.check_given().map_err(Error::Failed)?;
+        }
+        let shown = self
+            .exported
+            .take()
+            .or(self.last.take().filter(|_| shows_the_last && !self.is_continued));
+        if let Some(rowset) = shown.filter(|_| self.binder.deliveries.is_empty()) {
+            self.deliver(rowset, Purpose::Rows(Vec::new()));
+        }
+        Ok(self.take_deliveries())
+    }
+
     fn new(
         binder: &'a mut Binder,
         variables: Variables,
         import_depth: usize,
     ) -> Result<Self, Error> {
         let (session, text) = (Session::new(binder.origin.store.ring())?, Text::new("", None));
-        let (rowsets, last, exported, lua, lua_functions, words) = Default::default();
+        let (rowsets, last, exported, lua, lua_functions, words, sources) = Default::default();
         Ok(Self {
             binder,
             text,
@@ -163,6 +236,8 @@ impl<'a> Scope<'a> {
             lua,
             lua_functions,
             words,
+            sources,
+            is_continued: false,
         })
     }
 
@@ -175,7 +250,7 @@ impl<'a> Scope<'a> {
     }
 
     /// Puts at `at` an error that has no place of its own, unless it is the swarm's.
-    fn place(&self, at: Location, error: Error) -> Error {
+    pub fn place(&self, at: Location, error: Error) -> Error {
         match error {
             Error::Failed(message) => self.mistake(at, message),
             other => other,
@@ -211,19 +286,27 @@ impl<'a> Scope<'a> {
         self.text = text;
         self.add_lua(lua)?;
         for tokens in statements {
-            let at = tokens[0].span.start;
-            self.words = tokens
-                .iter()
-                .map(|it| it.token.to_string().trim_matches('"').to_lowercase())
-                .collect();
-            let statement = self
-                .variables
-                .bind(tokens, &mut self.binder.variable_bytes)
-                .and_then(Statement::parse)
-                .map_err(|mistake| self.blame(mistake))?;
-            self.statement(at, statement).await.map_err(|error| self.place(at, error))?;
+            if Role::of(&tokens).has_effect() {
+                return Err(self
+                    .mistake(tokens[0].span.start, "a script that is imported changes no table"));
+            }
+            self.bind(tokens).await?;
         }
         Ok(())
+    }
+
+    pub async fn bind(&mut self, tokens: Tokens) -> Result<Option<Effect>, Error> {
+        let at = tokens[0].span.start;
+        let word = |it: &TokenWithSpan| {
+            if let Token::Word(word) = &it.token { Some(word.value.to_lowercase()) } else { None }
+        };
+        (self.words, self.sources) = (tokens.iter().filter_map(word).collect(), BTreeSet::new());
+        let statement = self
+            .variables
+            .bind(tokens, &mut self.binder.variable_bytes)
+            .and_then(Statement::parse)
+            .map_err(|mistake| self.blame(mistake))?;
+        self.statement(at, statement).await.map_err(|error| self.place(at, error))
     }
 
     /// Takes the definitions of a script that has been run, as far as they still hold.
@@ -272,6 +355,22 @@ impl<'a> Scope<'a> {
 }
 
 impl Binder {
+    pub fn new(origin: Arc<Origin>) -> Self {
+        let (deliveries, depths, tables, abilities, able, types) = Default::default();
+        Self {
+            origin,
+            deliveries,
+            depths,
+            tables,
+            next_table: 0,
+            imports: 0,
+            variable_bytes: 0,
+            abilities,
+            able,
+            types,
+        }
+    }
+
     fn next_id(&mut self, inputs: &[RowsetId]) -> (RowsetId, usize) {
         let depth = inputs.iter().map(|it| self.depths[it.0] + 1).max().unwrap_or(0);
         self.depths.push(depth);

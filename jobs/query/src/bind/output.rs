@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::Schema;
 use dunlin_placement::FilePath;
 
 use super::{Delivery, Purpose, Scope};
@@ -9,7 +10,7 @@ use crate::{
     Error, Format,
     cell::type_name,
     output::Outputter,
-    script::{Location, Output, Using},
+    script::{Location, Name, Output, Using},
     user::Role,
 };
 
@@ -21,6 +22,10 @@ pub struct Target {
 }
 
 impl Delivery {
+    pub fn is_only_shown(&self) -> bool {
+        matches!(&self.purpose, Purpose::Rows(targets) if targets.is_empty())
+    }
+
     pub fn targets(&self) -> &[Target] {
         if let Purpose::Rows(targets) = &self.purpose { targets } else { &[] }
     }
@@ -37,6 +42,36 @@ impl Target {
 }
 
 impl Scope<'_> {
+    /// Those that become `folders` are left out of the files.
+    pub(super) fn partition_columns(
+        &self,
+        names: &[Name],
+        schema: &Schema,
+        folders: bool,
+    ) -> Result<Vec<usize>, Error> {
+        let (fields, mut columns) = (schema.fields(), Vec::new());
+        for name in names {
+            let column = self.column_in(name, fields.iter().map(|it| it.name().as_str()))?;
+            let cause = match fields[column].data_type() {
+                _ if columns.contains(&column) => "it is named twice".into(),
+                _ if folders && columns.len() + 1 == fields.len() => {
+                    "no column would be left for the files".into()
+                }
+                unfit if unfit.is_nested() || !folders && unfit.is_floating() => {
+                    format!("it is a {}", type_name(unfit))
+                }
+                _ => {
+                    columns.push(column);
+                    continue;
+                }
+            };
+            return Err(
+                self.mistake(name.at, format!("cannot partition by `{}`: {cause}", name.text))
+            );
+        }
+        Ok(columns)
+    }
+
     pub(super) async fn output(
         &mut self,
         at: Location,
@@ -48,25 +83,7 @@ impl Scope<'_> {
             );
         }
         let rowset = self.named_or_last(at, rowset.as_ref(), "OUTPUT")?;
-        let (fields, mut partition_by) = (rowset.schema.fields(), Vec::new());
-        for name in &names {
-            let column = self.column_in(name, fields.iter().map(|it| it.name().as_str()))?;
-            let cause = match fields[column].data_type() {
-                _ if partition_by.contains(&column) => "it is named twice".into(),
-                _ if partition_by.len() + 1 == fields.len() => {
-                    "no column would be left for the files".into()
-                }
-                nested if nested.is_nested() => format!("it is a {}", type_name(nested)),
-                _ => {
-                    partition_by.push(column);
-                    continue;
-                }
-            };
-            return Err(
-                self.mistake(name.at, format!("cannot partition by `{}`: {cause}", name.text))
-            );
-        }
-
+        let partition_by = self.partition_columns(&names, &rowset.schema, true)?;
         let format = Format::of_path(&path.text).map_err(|cause| self.mistake(path.at, cause))?;
         let outputter = match using {
             None => Outputter::Format(format),
@@ -77,7 +94,7 @@ impl Scope<'_> {
                         self.code(Role::Outputter, &name, &mut options, &Format::NAMES).await?,
                     ),
                 };
-                self.finish(options).map(|()| outputter)?
+                self.finish_options(options).map(|()| outputter)?
             }
         };
         let text = if names.is_empty() { &path.text } else { path.text.trim_end_matches('/') };

@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, ops::ControlFlow, sync::Arc};
 
 use arrow::datatypes::Field;
 use datafusion::{
-    catalog::TableProvider,
     common::{Column, ScalarValue},
     datasource::ViewTable,
     logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder},
@@ -13,16 +12,12 @@ use datafusion::{
         TableFactor, VisitMut, VisitorMut,
     },
 };
-use futures::future::try_join_all;
 
-use super::{Scope, folding::Folding, statement::scan_of};
+use super::{Scope, folding::Folding, statement::scan_of, tables::Opening};
 use crate::{
     Error,
-    error::no_such,
-    extract::TableId,
     plan::rowset::Rowset,
     script::{Location, Mistake, Name, Sql, Using},
-    source::{FileTable, Reading},
 };
 
 const MAX_TABLES: usize = 1000;
@@ -32,14 +27,14 @@ fn normalized(name: &Ident) -> String {
     if name.quote_style.is_some() { name.value.clone() } else { name.value.to_lowercase() }
 }
 
-/// Finds what a query reads, and gives each path a table of its own.
+/// Finds what a query reads, and gives each table and path a name of its own.
 struct Finder<'a> {
     rowsets: &'a BTreeMap<String, Arc<Rowset>>,
     strings: BTreeMap<String, Location>,
     /// What each enclosing query defines with `WITH`.
     local_names: Vec<Vec<String>>,
-    /// Each under the name that the query now has for it.
-    paths: Vec<(Ident, Name)>,
+    /// Tables and paths, each under the name that the query now has for it, and with whether it is in quotes.
+    inputs: Vec<(Ident, Name, bool)>,
     named: Vec<(Ident, Arc<Rowset>)>,
     /// Each with whether its spelling is all that tells it from another column of its query.
     aliases: Vec<(Ident, bool)>,
@@ -87,43 +82,32 @@ impl VisitorMut for Finder<'_> {
         let TableFactor::Table { name: ObjectName(parts), alias, args: None, .. } = table else {
             return ControlFlow::Continue(());
         };
-        let (whole, at) = (
-            ObjectName(parts.clone()),
-            parts.first().and_then(ObjectNamePart::as_ident).map(|name| name.span.start),
-        );
-        let unknown = || {
-            let hint = no_such("table", &whole.to_string(), self.rowsets.keys());
-            ControlFlow::Break(Mistake(
-                at,
-                if hint.ends_with('?') { hint } else { format!("{hint}; a path goes in quotes") },
-            ))
+        let names: Vec<_> = parts.iter().filter_map(ObjectNamePart::as_ident).cloned().collect();
+        let (Some(first), Some(last)) = (names.first(), names.last()) else {
+            return ControlFlow::Continue(());
         };
-        let [ObjectNamePart::Identifier(name)] = &mut parts[..] else { return unknown() };
-        if self.paths.len() + self.named.len() >= MAX_TABLES {
-            return ControlFlow::Break(Mistake(
-                at,
-                format!("a query reads at most {MAX_TABLES} tables; a glob counts as one"),
-            ));
-        } else if let Some(rowset) = self.rowsets.get(&name.value.to_lowercase()) {
-            self.named.push((name.clone(), rowset.clone()));
-        } else if self.local_names.iter().flatten().any(|it| *it == normalized(name)) {
-        } else if name.quote_style.is_some() {
-            let as_string = self.strings.get(&name.value).filter(|_| name.span.start.line == 0);
-            let path = Name {
-                at: as_string.copied().unwrap_or(name.span.start),
-                text: name.value.clone(),
-            };
-            name.quote_style = Some('"');
-            alias.get_or_insert_with(|| TableAlias {
-                explicit: true,
-                name: name.clone(),
-                columns: Vec::new(),
-                at: None,
-            });
-            name.value = format!("input {}", self.paths.len());
-            self.paths.push((name.clone(), path));
-        } else {
-            return unknown();
+        let is_local = || self.local_names.iter().flatten().any(|it| *it == normalized(last));
+        if self.inputs.len() + self.named.len() >= MAX_TABLES {
+            let message =
+                format!("a query reads at most {MAX_TABLES} tables; a glob counts as one");
+            return ControlFlow::Break(Mistake::new(first.span.start, message));
+        } else if let Some(rowset) =
+            self.rowsets.get(&last.value.to_lowercase()).filter(|_| names.len() == 1)
+        {
+            self.named.push((last.clone(), rowset.clone()));
+        } else if names.len() > 1 || !is_local() {
+            let as_string = self.strings.get(&last.value).filter(|_| last.span.start.line == 0);
+            let text = Vec::from_iter(names.iter().map(|it| it.value.as_str())).join(".");
+            let (at, may_be_a_path) = (
+                as_string.copied().unwrap_or(first.span.start),
+                names.len() == 1 && last.quote_style.is_some(),
+            );
+            let name = Ident { quote_style: last.quote_style.and(Some('"')), ..last.clone() };
+            alias.get_or_insert(TableAlias { explicit: true, name, columns: Vec::new(), at: None });
+            let name =
+                Ident::with_quote_and_span('"', last.span, format!("input {}", self.inputs.len()));
+            *parts = vec![ObjectNamePart::Identifier(name.clone())];
+            self.inputs.push((name, Name { at, text }, may_be_a_path));
         }
         ControlFlow::Continue(())
     }
@@ -155,12 +139,12 @@ impl Scope<'_> {
         &mut self,
         Sql { at, mut query, mut usings, strings }: Sql,
     ) -> Result<LogicalPlan, Error> {
-        let (local_names, paths, named, aliases) = Default::default();
+        let (local_names, inputs, named, aliases) = Default::default();
         let mut finder = Finder {
             rowsets: &self.rowsets,
             strings,
             local_names,
-            paths,
+            inputs,
             named,
             aliases,
             has_star: false,
@@ -169,18 +153,15 @@ impl Scope<'_> {
             .visit(&mut finder)
             .break_value()
             .map_or(Ok(()), |mistake| Err(self.blame(mistake)))?;
-        let Finder { paths, named, aliases, has_star, .. } = finder;
-        let mut readings = Vec::new();
-        for (_, Name { at, text }) in &paths {
-            let extractor = self.extractor(usings.remove(at), false).await?;
-            readings.push((
-                *at,
-                Reading {
-                    paths: vec![text.clone()],
-                    extractor,
-                    declared: Vec::new(),
-                    is_open: has_star,
-                },
+        let Finder { inputs, named, aliases, has_star, .. } = finder;
+        let mut openings = Vec::new();
+        for (_, name, may_be_a_path) in &inputs {
+            let (using, at) = (usings.remove(&name.at), name.at);
+            openings.push((
+                at,
+                self.opening(name, *may_be_a_path, using, has_star)
+                    .await
+                    .map_err(|error| self.place(at, error))?,
             ));
         }
         if let Some(unused) = usings.into_values().next() {
@@ -189,7 +170,7 @@ impl Scope<'_> {
                 "USING belongs after a path that is read, in FROM or JOIN",
             ));
         }
-        let files = paths.into_iter().map(|(name, _)| name).zip(self.tables(readings).await?);
+        let files = inputs.into_iter().map(|(name, ..)| name).zip(self.open_all(openings).await?);
         let tables: Vec<_> =
             files.chain(named.into_iter().map(|(name, rowset)| (name, rowset as _))).collect();
 
@@ -240,30 +221,10 @@ impl Scope<'_> {
             self.check_produced(&columns)?;
         }
         let (at, paths) = (paths[0].at, paths.into_iter().map(|it| it.text).collect());
-        let reading = Reading {
-            paths,
-            extractor,
-            is_open: columns.is_empty(),
-            declared: columns.into_iter().map(|(_, it)| it).collect(),
-        };
-        Ok(scan_of(self.tables(vec![(at, reading)]).await?.remove(0))?.build()?)
-    }
-
-    async fn tables(
-        &mut self,
-        readings: Vec<(Location, Reading)>,
-    ) -> Result<Vec<Arc<dyn TableProvider>>, Error> {
-        let first = self.binder.tables.len();
-        let scope = &*self;
-        let open = |(number, (at, reading))| async move {
-            let table =
-                FileTable::new(TableId(first + number), scope.binder.origin.clone(), reading).await;
-            Ok(Arc::new(table.map_err(|error| scope.place(at, error))?))
-        };
-        let tables: Result<Vec<Arc<FileTable>>, Error> =
-            try_join_all(readings.into_iter().enumerate().map(open)).await;
-        self.binder.tables.extend(tables?);
-        Ok(self.binder.tables[first..].iter().map(|table| table.clone() as _).collect())
+        let (is_open, declared) =
+            (columns.is_empty(), columns.into_iter().map(|(_, it)| it).collect());
+        let opening = Opening::of_paths(paths, extractor, declared, is_open);
+        Ok(scan_of(self.open_all(vec![(at, opening)]).await?.remove(0))?.build()?)
     }
 
     pub(super) async fn constant(&mut self, sql: Sql) -> Result<ScalarValue, Error> {
@@ -275,6 +236,6 @@ impl Scope<'_> {
         {
             return Ok(value);
         }
-        Err(self.mistake(at, "a variable's value must be one constant, which reads no rows"))
+        Err(self.mistake(at, "this must be one constant, which reads no rows"))
     }
 }

@@ -8,7 +8,7 @@ use datafusion::{
     logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder},
 };
 
-use super::{Delivery, Purpose, Scope, variables::Variables};
+use super::{Delivery, Effect, Purpose, Scope, variables::Variables};
 use crate::{
     Error, ScriptError,
     plan::rowset::{Application, Rowset},
@@ -22,8 +22,18 @@ impl Scope<'_> {
         &mut self,
         at: Location,
         statement: Statement,
-    ) -> Result<(), Error> {
+    ) -> Result<Option<Effect>, Error> {
         match statement {
+            Statement::Define(defining) => return self.define(at, defining).await,
+            Statement::Change(changing) => return self.change(at, changing).await.map(Some),
+            Statement::Copy(source, mut output) => {
+                let (rowset, key) = self.copied(at, source).await?;
+                if output.partition_by.is_empty() {
+                    output.partition_by = key;
+                }
+                self.last = Some(rowset);
+                self.output(at, output).await?
+            }
             Statement::Declare { name, data_type, default } => {
                 let default = match default {
                     Some(sql) => Some(self.constant(sql).await?),
@@ -73,7 +83,7 @@ impl Scope<'_> {
                 self.deliver(rowset, Purpose::Describe);
             }
         }
-        Ok(())
+        Ok(None)
     }
 
     /// An imported script shows nothing.
@@ -97,7 +107,11 @@ impl Scope<'_> {
         }
     }
 
-    async fn recipe(&mut self, at: Location, recipe: Recipe) -> Result<Arc<Rowset>, Error> {
+    pub(super) async fn recipe(
+        &mut self,
+        at: Location,
+        recipe: Recipe,
+    ) -> Result<Arc<Rowset>, Error> {
         let (query, then) = match recipe {
             Recipe::Query(sql) => (self.query(sql).await?, None),
             Recipe::Extract { columns, paths, using } => {
@@ -117,7 +131,7 @@ impl Scope<'_> {
         self.new_rowset(at, query, then)
     }
 
-    fn new_rowset(
+    pub(super) fn new_rowset(
         &mut self,
         at: Location,
         query: LogicalPlan,
@@ -130,16 +144,18 @@ impl Scope<'_> {
             .extend(types.into_iter().filter_map(|(name, known)| Some((name, known?))));
         let query =
             self.session.analyze(query).map_err(|error| self.planning_mistake(at, error))?;
-        let (id, depth) = self.binder.next_id(&Rowset::inputs(&query)?);
+        let (inputs, mut sources) = (Rowset::inputs(&query)?, self.sources.clone());
+        sources.extend(inputs.iter().flat_map(|it| it.sources.iter().cloned()));
+        let (id, depth) = self.binder.next_id(&Vec::from_iter(inputs.iter().map(|it| it.id)));
         if depth > MAX_DEPTH {
             return Err(
                 self.mistake(at, format!("rowsets are nested too deeply, over {MAX_DEPTH}"))
             );
         }
-        Ok(Arc::new(Rowset::new(id, query, then, place)?))
+        Ok(Arc::new(Rowset::new(id, query, then, sources, place)?))
     }
 
-    fn renamed(
+    pub(super) fn renamed(
         &mut self,
         at: Location,
         rowset: Arc<Rowset>,

@@ -26,7 +26,7 @@ pub enum Unbound {
     Kept,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Variables {
     unbound: Unbound,
     /// All by their names in lower case.
@@ -135,6 +135,28 @@ impl Variables {
             }
             Err(_) => Err(no_such("variable", name, self.declared.keys())),
         })
+    }
+
+    /// Like [`Variables::check_given`], before any statement has been bound.
+    pub fn check_named<'a>(
+        &self,
+        tokens: impl Iterator<Item = &'a TokenWithSpan>,
+    ) -> Result<(), String> {
+        let (mut foreseen, mut declares) = (self.clone(), false);
+        for TokenWithSpan { token, .. } in tokens {
+            let name = match token {
+                Token::Word(word) if declares => Some(word.value.trim_start_matches('@')),
+                Token::Word(word) => word.value.strip_prefix('@'),
+                Token::Placeholder(name) => name.strip_prefix('$'),
+                _ => None,
+            };
+            if let Some(name) = name {
+                foreseen.take_given(name);
+                foreseen.declared.insert(name.to_lowercase(), Vec::new());
+            }
+            declares = is_word(token, "DECLARE");
+        }
+        foreseen.check_given()
     }
 
     /// The tokens of one statement, with each variable's value in its place.

@@ -38,8 +38,17 @@ pub fn type_name(data_type: &DataType) -> String {
         DataType::Struct(fields) => {
             format!("{{{}}}", fields.iter().map(field).collect::<Vec<_>>().join(", "))
         }
+        DataType::Map(entries, _) if let DataType::Struct(pair) = entries.data_type() => {
+            format!("map({}, {})", type_name(pair[0].data_type()), type_name(pair[1].data_type()))
+        }
+        DataType::Time64(_) => "time".into(),
         other => other.to_string(),
     }
+}
+
+pub fn map_of(key: DataType, value: DataType) -> DataType {
+    let pair = vec![Field::new("key", key, false), Field::new("value", value, true)];
+    DataType::Map(Field::new_struct("entries", pair, false).into(), false)
 }
 
 enum Values {

@@ -13,7 +13,7 @@ mod value;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    column::{Column, Columns, type_name},
+    column::{Column, Columns, map_of, type_name},
     doubt::Doubt,
     guess::Guess,
     number::Mark,

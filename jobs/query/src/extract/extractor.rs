@@ -86,6 +86,10 @@ impl Extractor {
         Some(Self::of_kind(kind, options))
     }
 
+    pub fn parquet() -> Self {
+        Self { kind: Some(Kind::Parquet), ..Self::default() }
+    }
+
     pub fn of_code(code: UserCode, options: &mut Options) -> Self {
         Self { code: Some(code), ..Self::of_kind(Kind::User, options) }
     }

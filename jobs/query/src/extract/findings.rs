@@ -13,7 +13,7 @@ use std::{
 use dunlin_placement::FilePath;
 use serde::{Deserialize, Serialize};
 
-use super::TableId;
+use super::{FileName, TableId};
 
 const SHOWN_LINES: usize = 3;
 const SHOWN_WARNINGS: usize = 10;
@@ -21,7 +21,7 @@ const SHOWN_WARNINGS: usize = 10;
 #[derive(Default, Serialize, Deserialize)]
 pub struct Findings {
     pub tallies: Vec<Tally>,
-    pub zones: Vec<(TableId, FilePath, Zone)>,
+    pub zones: Vec<(TableId, FileName, Zone)>,
     /// The files that it has named, and by the number of their output.
     pub written: Vec<(usize, FilePath)>,
     remarks: BTreeSet<String>,
@@ -46,7 +46,7 @@ pub struct BadLine {
 /// The line that ended a job.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Fatal {
-    pub path: FilePath,
+    pub path: FileName,
     pub line: BadLine,
     /// Where its split begins, and the byte that ends lines. `None` at the front of a file.
     pub after: Option<(u64, u8)>,
@@ -56,7 +56,7 @@ pub struct Fatal {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Tally {
     pub table: TableId,
-    pub path: FilePath,
+    pub path: FileName,
     pub is_front: bool,
     /// It stays empty unless the split was read to its end, which a `LIMIT` may prevent.
     pub covered: Range<u64>,

@@ -16,7 +16,7 @@ pub mod text;
 pub use self::{
     examine::{Attribute, Content, Examined, FRONT_BYTES},
     extractor::Extractor,
-    parquet::ParquetFile,
+    parquet::{Footer, ParquetFile, RowGroups},
     part::{Own, Part, Portion, Scan, Stretch, Supply, TableId, Wanted},
-    reader::{File, Pieces, Reader, end_of},
+    reader::{File, FileName, Pieces, Reader, end_of},
 };

@@ -10,7 +10,6 @@ use arrow::{
 use bytes::Bytes;
 use datafusion::common::{ScalarValue, nested_struct::cast_column};
 use dunlin_gossip::NodeId;
-use dunlin_placement::FilePath;
 use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
@@ -18,12 +17,13 @@ use futures::{
 use serde::{Deserialize, Serialize};
 
 use super::{
+    FileName,
     arrow_ipc::Batches,
     findings::Zone,
     parquet::RowGroups,
     text::{Decoded, Span, Text},
 };
-use crate::{Error, cell::Spelling, error::excerpt, host::Host, ipc};
+use crate::{Error, cell::Spelling, error::excerpt, frame::Merged, host::Host, ipc, outside::Site};
 
 /// Numbers the paths and globs that a script reads.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -47,7 +47,8 @@ pub struct Scan {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Part {
-    pub path: FilePath,
+    pub path: FileName,
+    pub site: Site,
     /// For each decoded column.
     pub supplies: Vec<Supply>,
     pub stretch: Stretch,
@@ -80,6 +81,7 @@ pub enum Stretch {
     Text(Text, Span),
     Parquet(RowGroups),
     Arrow(Batches),
+    Merged(Merged),
 }
 
 /// Work that is best done on one of some nodes.
@@ -117,7 +119,7 @@ impl Scan {
         batch_rows: usize,
         host: &Arc<Host>,
     ) -> Result<BatchStream, Error> {
-        let Part { path, supplies, stretch } = part;
+        let Part { path, site, supplies, stretch } = part;
         let wanted = |(supply, field): (&Supply, &Arc<Field>)| match supply {
             Supply::Own(Own { name, position, spelling }) => {
                 let field = Field::new(name, field.data_type().clone(), true);
@@ -127,16 +129,19 @@ impl Scan {
         };
         let wanted: Vec<_> = supplies.iter().zip(schema.fields()).filter_map(wanted).collect();
         let (positions, reader) =
-            (wanted.iter().map(|it| it.position).collect(), host.reader(&path));
+            (wanted.iter().map(|it| it.position).collect(), host.reader(&path, &site));
         let subject = format!("cannot read {path}");
         let about = move |error: Error| error.about(&subject);
         let (decoded, range) = match stretch {
             Stretch::Text(text, span) => {
                 let range = (!span.is_front || !span.is_last).then(|| span.split.range());
-                (text.batches(self, &path, span, &wanted, host)?, range)
+                (text.batches(self, &path, reader, span, &wanted, host)?, range)
             }
             Stretch::Parquet(groups) => {
                 (groups.batches(positions, batch_rows, reader).map_err(about.clone()).boxed(), None)
+            }
+            Stretch::Merged(merged) => {
+                (merged.batches(positions, batch_rows, reader).map_err(about.clone()).boxed(), None)
             }
             Stretch::Arrow(batches) => {
                 (batches.batches(positions, reader).map_err(about.clone()).boxed(), None)
@@ -154,7 +159,7 @@ impl Scan {
     fn noting_bounds(
         &self,
         batches: BatchStream,
-        path: FilePath,
+        path: FileName,
         range: Range<u64>,
         host: Arc<Host>,
     ) -> BatchStream {

@@ -1,19 +1,43 @@
-//! The bytes of one file, whether it is stored or lies in a folder.
+//! The bytes of one file, wherever it lies.
 
-use std::{collections::BTreeMap, io, ops::Range, os::unix::fs::FileExt, sync::Arc};
+use std::{collections::BTreeMap, fmt, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use dunlin_dag::Context;
 use dunlin_gossip::{NodeId, seam::Timestamp};
-use dunlin_placement::{FilePath, Files, Piece, Placed, Snapshot};
+use dunlin_placement::{Files, Piece, Placed, Snapshot, Store};
 use futures::{
-    Stream, StreamExt, TryFutureExt, TryStreamExt,
+    StreamExt, TryFutureExt, TryStreamExt,
     stream::{self, BoxStream},
 };
+use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{
+    Error,
+    outside::{Site, disk},
+};
 
-const DISK_READ_BYTES: u64 = 1 << 20;
+/// A path, or the URL of a file outside the swarm.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FileName(Arc<str>);
+
+impl FileName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl From<&str> for FileName {
+    fn from(text: &str) -> Self {
+        Self(text.into())
+    }
+}
+
+impl fmt::Display for FileName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
 
 /// Stretches of a file, each with its offset.
 pub type Pieces = Vec<(u64, Piece)>;
@@ -27,23 +51,8 @@ pub enum Reader {
     Client(Arc<Files>),
     Vertex(Arc<Context>),
     /// In place, at that path of this machine.
-    Disk(FilePath, Option<Arc<Context>>),
-}
-
-fn from_disk(path: FilePath, range: Range<u64>) -> impl Stream<Item = io::Result<Bytes>> {
-    let open = async move {
-        let file = Arc::new(tokio::fs::File::open(path.as_str()).await?.into_std().await);
-        let read = move |offset: u64| {
-            let (file, length) = (file.clone(), DISK_READ_BYTES.min(range.end - offset));
-            let reading = tokio::task::spawn_blocking(move || {
-                let mut bytes = vec![0; length as usize];
-                file.read_exact_at(&mut bytes, offset).map(|()| bytes.into())
-            });
-            async { reading.await? }
-        };
-        io::Result::Ok(stream::iter(range.clone().step_by(DISK_READ_BYTES as usize)).then(read))
-    };
-    open.try_flatten_stream()
+    Disk(FileName, Option<Arc<Context>>),
+    Outside(Arc<(Store, Site, FileName)>, Option<Arc<Context>>),
 }
 
 impl Reader {
@@ -53,24 +62,24 @@ impl Reader {
         pieces: Pieces,
         range: Range<u64>,
     ) -> BoxStream<'static, Result<Bytes, Error>> {
+        let within = range.start..range.end.min(pieces.last().map_or(0, end_of));
+        let counted = |chunks: BoxStream<'static, _>, context: Option<Arc<Context>>, is_local| {
+            let count = move |bytes: &Bytes| {
+                context.iter().for_each(|it| it.count_outside(bytes.len() as u64, is_local))
+            };
+            chunks.inspect_ok(count).boxed()
+        };
         match self.clone() {
             Self::Client(files) => {
                 let chunks = files.read_pieces(stream::iter(pieces).map(Ok), range);
                 chunks.map_ok(|(bytes, _)| bytes).err_into().boxed()
             }
             Self::Vertex(context) => context.read_stored(pieces, range).err_into().boxed(),
-            Self::Disk(path, context) => {
-                let count = move |bytes: &Bytes| {
-                    context.iter().for_each(|it| it.count_outside(bytes.len() as u64))
-                };
-                let failed = |error: io::Error| match error.kind() {
-                    io::ErrorKind::UnexpectedEof => {
-                        Error::Failed("it shrank while it was read".into())
-                    }
-                    _ => Error::Failed(error.to_string()),
-                };
-                let end = range.end.min(pieces.last().map_or(0, end_of));
-                from_disk(path, range.start..end).inspect_ok(count).map_err(failed).boxed()
+            Self::Disk(path, context) => counted(disk::read(path, within).boxed(), context, true),
+            Self::Outside(file, context) => {
+                let (store, site, name) = &*file;
+                let is_local = matches!(site, Site::Folder(nodes) if nodes.iter().any(|it| store.rpc().is_me(*it)));
+                counted(site.read(store, name, within), context, is_local)
             }
         }
     }
@@ -89,11 +98,12 @@ impl Reader {
 
 /// A file as it was at one moment, and where its bytes lie.
 pub struct File {
-    pub path: FilePath,
+    pub path: FileName,
+    pub site: Site,
     pub reader: Reader,
     pub pieces: Vec<Placed>,
     pub modified: Timestamp,
-    /// `None` if it lies in a folder.
+    /// `None` unless it is a file of the swarm.
     pub snapshot: Option<Snapshot>,
 }
 

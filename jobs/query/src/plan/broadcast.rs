@@ -13,7 +13,7 @@ use datafusion::{
     physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec, PartitionMode},
 };
 
-use super::Plan;
+use super::{Plan, aligned::are_aligned};
 
 /// The others give a left row's fate only when every right row has been seen, which no vertex has.
 pub fn is_right_across_vertices(join: JoinType) -> bool {
@@ -31,7 +31,8 @@ pub fn can_broadcast(plan: &Plan) -> bool {
     }
 }
 
-/// Has the hash joins that cannot be broadcast shuffle both sides instead.
+/// Has the hash joins that cannot be broadcast shuffle both sides instead, and likewise those
+/// whose sides need no shuffle.
 #[derive(Debug)]
 pub struct SafeBroadcasts;
 
@@ -40,7 +41,7 @@ impl PhysicalOptimizerRule for SafeBroadcasts {
         let mend = |plan: Plan| match plan.downcast_ref::<HashJoinExec>() {
             // `NOT IN` needs every NULL of both sides, and runs in one vertex.
             Some(join)
-                if !can_broadcast(&plan)
+                if (!can_broadcast(&plan) || are_aligned(join, &join.left, &join.right))
                     && !join.null_aware
                     && config.execution.target_partitions > 1 =>
             {

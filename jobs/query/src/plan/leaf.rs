@@ -8,10 +8,10 @@ use datafusion::{
     common::{Statistics, tree_node::TreeNodeRecursion},
     error::Result,
     execution::{SendableRecordBatchStream, TaskContext},
-    physical_expr::{EquivalenceProperties, PhysicalExpr},
+    physical_expr::{EquivalenceProperties, PhysicalExpr, expressions::Column},
     physical_plan::{
-        DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, coop::make_cooperative,
-        statistics::StatisticsArgs, stream::RecordBatchStreamAdapter,
+        DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
+        coop::make_cooperative, statistics::StatisticsArgs, stream::RecordBatchStreamAdapter,
     },
 };
 use dunlin_gossip::NodeId;
@@ -75,6 +75,29 @@ impl Leaf {
     ) -> Plan {
         let leaf = Self::new(source, EquivalenceProperties::new(schema), shares.len());
         Arc::new(Self { shares, statistics: statistics.into(), ..leaf })
+    }
+
+    /// Its shares hold the rows that DataFusion would shuffle to them by the columns at `key`.
+    pub fn keyed_scan(
+        source: Source,
+        schema: SchemaRef,
+        shares: Vec<Share>,
+        statistics: Statistics,
+        key: &[usize],
+    ) -> Plan {
+        let key = key
+            .iter()
+            .map(|it| Arc::new(Column::new(schema.field(*it).name(), *it)) as _)
+            .collect();
+        let leaf = Self::new(source, EquivalenceProperties::new(schema), shares.len());
+        let properties = PlanProperties::clone(&leaf.properties)
+            .with_partitioning(Partitioning::Hash(key, shares.len()));
+        Arc::new(Self {
+            shares,
+            statistics: statistics.into(),
+            properties: properties.into(),
+            ..leaf
+        })
     }
 
     /// Of a scan, about how many rows and bytes it reads.

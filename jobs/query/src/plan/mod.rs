@@ -1,9 +1,12 @@
 //! From a query to the stages that compute it.
 
+mod aligned;
 mod broadcast;
 mod cut;
 mod estimate;
+pub mod here;
 mod join_order;
+mod keys;
 pub mod leaf;
 mod nested;
 pub mod output;

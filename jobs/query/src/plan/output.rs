@@ -8,12 +8,12 @@ use bytes::Bytes;
 use datafusion::error::Result;
 use dunlin_dag::{Edge, Graph, Input, Stage, StageId, Vertex};
 use dunlin_gossip::codec;
-use dunlin_placement::FilePath;
 
 use super::{Cutter, Plan, nested::Nested, partitions, rowset::Arrangement};
 use crate::{
     Format, SqlProgram,
     bind::Target,
+    ipc,
     output::{Outputter, folders::Folders},
     user::{ApplyExec, Step},
     vertex::{Code, RUNS, Sink},
@@ -37,7 +37,7 @@ pub fn add_writers(
     graph: &mut Graph,
     rows: StageId,
     schema: &Bytes,
-    path: &FilePath,
+    path: &str,
     outputter: Option<&Outputter>,
 ) -> Vec<StageId> {
     let (edge, vertices) = match (outputter, graph.stages[rows.0].vertices.len()) {
@@ -51,29 +51,19 @@ pub fn add_writers(
         .map_or(Code::Keep, |outputter| Code::Write { schema: schema.clone(), outputter });
     let parts =
         graph.add(stage(format!("output to {path}"), code, Input::new(rows, edge), vertices));
-    let footer = || {
-        stage(format!("footer of {path}"), Code::WriteFooter, Input::new(parts, Edge::Gather), 1)
-    };
-    [parts]
-        .into_iter()
-        .chain(
-            (outputter == Some(&Outputter::Format(Format::Parquet))).then(|| graph.add(footer())),
-        )
-        .collect()
+    let has_footer = outputter == Some(&Outputter::Format(Format::Parquet));
+    [parts].into_iter().chain(has_footer.then(|| add_footer(graph, parts, path))).collect()
 }
 
-/// Brings the rows of each folder to one vertex, in their order. `rows` has its stages already, and
-/// `number` is its place among the job's rowsets.
-pub fn add_folder_writers(
+/// Brings the rows that have the same `keys` to one vertex, together and in their order. They may
+/// have gained a last column. `rows` has its stages already. Returns how many vertices there are too.
+fn add_arranged(
     cutter: &mut Cutter,
     rows: &Plan,
-    number: usize,
-    target: &Target,
+    keys: &[usize],
     writers: usize,
-) -> Result<()> {
-    let (keys, schema) = (target.partition_by.clone(), rows.schema());
-    let (mut plan, mut order, width) =
-        (Nested::of(rows.clone(), true), Vec::new(), schema.fields().len());
+) -> Result<(Input, usize)> {
+    let (mut plan, mut order, schema) = (Nested::of(rows.clone(), true), Vec::new(), rows.schema());
     if partitions(rows) == 1 {
         let fields =
             schema
@@ -82,10 +72,46 @@ pub fn add_folder_writers(
                 .cloned()
                 .chain([Field::new("#", DataType::UInt64, false).into()]);
         plan = ApplyExec::over(plan, Step::Number, Schema::new(fields.collect::<Vec<_>>()).into());
-        order.push((width, SortOptions::default()));
+        order.push((schema.fields().len(), SortOptions::default()));
     }
-    let plan = Arrangement { keys: keys.clone(), order }.of(plan, writers)?;
-    let sorted = Input::new(cutter.add(&plan, Sink::Plain)?, Edge::Pointwise);
+    let plan = Arrangement { keys: keys.to_vec(), order }.of(plan, writers)?;
+    Ok((Input::new(cutter.add(&plan, Sink::Plain)?, Edge::Pointwise), partitions(&plan)))
+}
+
+/// Returns the stages whose uploads make up the dataframe's file.
+pub fn add_partition_writers(
+    cutter: &mut Cutter,
+    rows: &Plan,
+    name: &str,
+    keys: &[usize],
+    writers: usize,
+) -> Result<Vec<StageId>> {
+    let (sorted, vertices) = add_arranged(cutter, rows, keys, writers)?;
+    let code =
+        Code::WritePartitions { schema: ipc::encode_schema(&rows.schema())?, keys: keys.to_vec() };
+    let parts = cutter.graph.add(stage(format!("output to {name}"), code, sorted, vertices));
+    Ok(vec![parts, add_footer(cutter.graph, parts, name)])
+}
+
+fn add_footer(graph: &mut Graph, parts: StageId, name: &str) -> StageId {
+    graph.add(stage(
+        format!("footer of {name}"),
+        Code::WriteFooter,
+        Input::new(parts, Edge::Gather),
+        1,
+    ))
+}
+
+/// `number` is the place of `rows` among the job's rowsets.
+pub fn add_folder_writers(
+    cutter: &mut Cutter,
+    rows: &Plan,
+    number: usize,
+    target: &Target,
+    writers: usize,
+) -> Result<()> {
+    let (keys, width) = (target.partition_by.clone(), rows.schema().fields().len());
+    let (sorted, vertices) = add_arranged(cutter, rows, &keys, writers)?;
     let values = (0..width).filter(|column| !keys.contains(column)).collect();
     let folders = Folders {
         number,
@@ -98,7 +124,7 @@ pub fn add_folder_writers(
         format!("output to {}/", target.path),
         Code::WriteFolders(folders),
         sorted,
-        partitions(&plan),
+        vertices,
     ));
     cutter.graph.naming.push(writers);
     Ok(())

@@ -1,6 +1,6 @@
 //! A rowset: a query, perhaps followed by user code, that later queries may read as a table.
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use arrow::{compute::SortOptions, datatypes::SchemaRef};
 use async_trait::async_trait;
@@ -21,7 +21,7 @@ use datafusion::{
 use parking_lot::Mutex;
 
 use super::{Plan, partitions};
-use crate::{ScriptError, user::Step};
+use crate::{ScriptError, catalog::lineage::Object, user::Step};
 
 /// Later rowsets have greater ones, and read only earlier ones.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,6 +32,8 @@ pub struct Rowset {
     pub query: LogicalPlan,
     pub then: Option<Application>,
     pub schema: SchemaRef,
+    /// The tables and paths that it is made of.
+    pub sources: BTreeSet<Object>,
     /// Its place in its script, for mistakes that show only when it is planned.
     pub place: ScriptError,
     /// While its readers are planned: its plan, and which of its columns that has.
@@ -89,6 +91,7 @@ impl Rowset {
         id: RowsetId,
         query: LogicalPlan,
         then: Option<Application>,
+        sources: BTreeSet<Object>,
         place: ScriptError,
     ) -> Result<Self> {
         // An alias tells apart the columns of one name that a join leaves.
@@ -103,6 +106,7 @@ impl Rowset {
             query,
             then,
             schema,
+            sources,
             place,
             planned: Mutex::default(),
             scanned_bytes: Mutex::default(),
@@ -129,8 +133,8 @@ impl Rowset {
     }
 
     /// The rowsets that `plan` reads.
-    pub fn inputs(plan: &LogicalPlan) -> Result<Vec<RowsetId>> {
-        Ok(Self::all_in(plan)?.into_iter().map(|(rowset, _)| rowset.id).collect())
+    pub fn inputs(plan: &LogicalPlan) -> Result<Vec<Arc<Self>>> {
+        Ok(Self::all_in(plan)?.into_iter().map(|(rowset, _)| rowset).collect())
     }
 }
 

@@ -18,7 +18,11 @@ use datafusion::{
 };
 use dunlin_placement::Ring;
 
-use super::{Plan, broadcast::SafeBroadcasts, estimate, join_order::OrderJoins, rowset::Rowset};
+use super::{
+    Plan, aligned::AlignedJoins, broadcast::SafeBroadcasts, estimate, join_order::OrderJoins,
+    rowset::Rowset,
+};
+use crate::source::KeysInUse;
 
 const MAX_PARTITIONS: u64 = 1024;
 
@@ -29,6 +33,7 @@ pub static BLANK: LazyLock<SessionState> = LazyLock::new(|| {
     logical.insert(after.map_or(logical.len(), |position| position + 1), Arc::new(OrderJoins));
     let after = physical.iter().position(|rule| rule.name() == "join_selection");
     physical.insert(after.map_or(0, |position| position + 1), Arc::new(SafeBroadcasts));
+    physical.push(Arc::new(AlignedJoins));
     SessionStateBuilder::new()
         .with_config(config())
         .with_default_features()
@@ -50,6 +55,8 @@ fn config() -> SessionConfig {
     options.optimizer.enable_round_robin_repartition = false;
     // NULL keys join nothing, and would all be shuffled to one vertex.
     options.optimizer.filter_null_join_keys = true;
+    // However few partitions there are, rows that lie together by part of a key need no shuffle.
+    options.optimizer.subset_repartition_threshold = 2;
     options.sql_parser.collect_spans = true;
     config
 }
@@ -123,6 +130,7 @@ impl Session {
         })?;
         self.state.config_mut().options_mut().execution.target_partitions =
             self.partitions_for(bytes);
+        self.state.config_mut().set_extension(KeysInUse::of(optimized)?.into());
         Ok((self.state.query_planner().create_physical_plan(optimized, &self.state).await?, bytes))
     }
 

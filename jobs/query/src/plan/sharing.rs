@@ -71,7 +71,7 @@ fn is_plain(plan: &LogicalPlan) -> bool {
     }
 }
 
-fn has_subquery(expr: &Expr) -> bool {
+pub(super) fn has_subquery(expr: &Expr) -> bool {
     let is_it = |it: &Expr| {
         Ok(matches!(
             it,

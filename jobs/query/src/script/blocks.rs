@@ -78,8 +78,8 @@ pub fn separate(script: &str) -> Result<(String, Vec<LuaBlock>), Mistake> {
     Ok((sql, blocks))
 }
 
-/// Whether it ends where a statement or a block does, so that a shell may run it.
-pub fn is_complete(script: &str) -> bool {
+/// Whether it ends where a statement or a block does.
+pub fn ends_whole(script: &str) -> bool {
     let counts = |it: &Stretch| {
         !it.is_closed || it.kind != Kind::Comment && !script[it.range.clone()].trim().is_empty()
     };

@@ -5,6 +5,9 @@
 //! text, so errors can point at it.
 
 mod blocks;
+mod changing;
+mod defining;
+mod role;
 mod sql;
 mod statement;
 #[cfg(test)]
@@ -21,7 +24,10 @@ use datafusion::sql::sqlparser::{
 };
 
 pub use self::{
-    blocks::{LuaBlock, is_complete},
+    blocks::LuaBlock,
+    changing::{Changing, OnDuplicate, Verb},
+    defining::{ColumnSpec, Creation, Defining},
+    role::{Role, proofread},
     sql::Sql,
     statement::{Applying, Operand, Output, Recipe, Statement, is_definition},
     tokens::{Name, is_word},
@@ -59,11 +65,16 @@ pub struct Outline {
 
 impl Outline {
     pub fn has_variables(&self) -> bool {
-        self.statements.iter().flatten().any(|it| match &it.token {
-            Token::Word(word) => word.value.starts_with('@') || is_word(&it.token, "DECLARE"),
-            token => matches!(token, Token::Placeholder(_)),
-        })
+        self.statements
+            .iter()
+            .flatten()
+            .any(|it| is_variable(&it.token) || is_word(&it.token, "DECLARE"))
     }
+}
+
+fn is_variable(token: &Token) -> bool {
+    matches!(token, Token::Placeholder(_))
+        || matches!(token, Token::Word(word) if word.value.starts_with('@'))
 }
 
 /// `n<@most` compares with a variable. The operator `<@` needs a space after it.
@@ -153,4 +164,12 @@ pub fn defines_anything(script: &str) -> bool {
     Text::new(script, None).outline().is_ok_and(|Outline { lua, statements, .. }| {
         !lua.is_empty() || statements.iter().any(|tokens| is_definition(tokens))
     })
+}
+
+/// Whether it ends where a statement, a block or a transaction does, so that a shell may run it.
+pub fn is_complete(script: &str) -> bool {
+    let statements = Text::new(script, None).outline().map(|it| it.statements).unwrap_or_default();
+    let bounds = statements.iter().map(|it| Role::of(it));
+    let last = bounds.rev().find(|it| matches!(it, Role::Begin | Role::Commit | Role::Rollback));
+    blocks::ends_whole(script) && last != Some(Role::Begin)
 }

@@ -1,12 +1,12 @@
 //! A query. What SCOPE adds inside one, `USING Extractor(…)`, is lifted out before sqlparser sees it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::ControlFlow};
 
 use datafusion::sql::sqlparser::{
-    ast::Query,
+    ast::{Expr, Query, visit_expressions},
     dialect::GenericDialect,
     parser::{Parser, ParserError},
-    tokenizer::{Span, Token, TokenWithSpan},
+    tokenizer::{Span, Token, TokenWithSpan, Tokenizer},
 };
 
 use super::{
@@ -18,6 +18,11 @@ use super::{
 const MAX_CHAIN_TOKENS: usize = 4000;
 const MAX_SET_OPERATIONS: usize = 500;
 const SET_OPERATORS: [&str; 3] = ["UNION", "INTERSECT", "EXCEPT"];
+
+pub enum Part<'a> {
+    Own(&'a str),
+    Users(Vec<TokenWithSpan>),
+}
 
 pub struct Sql {
     pub at: Location,
@@ -154,6 +159,31 @@ impl Sql {
             }
             other => Err(unexpected(Some(&other), "`;`")),
         }
+    }
+
+    pub fn reads_the_clock(&self) -> bool {
+        const CLOCKS: [&str; 5] =
+            ["now", "today", "current_timestamp", "current_date", "current_time"];
+        let is_one = |expr: &Expr| match expr {
+            Expr::Function(it) if CLOCKS.contains(&it.name.to_string().to_lowercase().as_str()) => {
+                ControlFlow::Break(())
+            }
+            _ => ControlFlow::Continue(()),
+        };
+        visit_expressions(&self.query, is_one).is_break()
+    }
+
+    /// A query that a statement stands for. It is `parts`, end to end, and Dunlin's own are at `at`.
+    pub fn of_parts<const N: usize>(at: Location, parts: [Part; N]) -> Result<Self, Mistake> {
+        let tokens = |part| match part {
+            Part::Users(tokens) => tokens,
+            Part::Own(text) => {
+                let tokens = Tokenizer::new(&GenericDialect, text).tokenize().unwrap_or_default();
+                let tokens = tokens.into_iter().filter(|it| !matches!(it, Token::Whitespace(_)));
+                tokens.map(|it| TokenWithSpan::new(it, Span::new(at, at))).collect()
+            }
+        };
+        Self::parse(at, parts.into_iter().flat_map(tokens).collect())
     }
 
     /// The query that is `keyword` and then `tokens`.

@@ -7,11 +7,12 @@ use arrow::{
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 use super::{
-    Location, Mistake, Name, Sql, Using,
+    Changing, Defining, Location, Mistake, Name, Role, Sql, Using,
     tokens::{Tokens, is_word},
 };
 
-const QUERY_WORDS: [&str; 4] = ["SELECT", "WITH", "VALUES", "FROM"];
+pub(super) const RECIPE: &str = "SELECT, EXTRACT, PROCESS, REDUCE, COMBINE or IMPORT";
+pub(super) const QUERY_WORDS: [&str; 4] = ["SELECT", "WITH", "VALUES", "FROM"];
 
 pub enum Statement {
     Declare {
@@ -44,6 +45,10 @@ pub enum Statement {
         analyze: bool,
     },
     Describe(Recipe),
+    Define(Defining),
+    Change(Changing),
+    /// `COPY name TO "path"`.
+    Copy(Sql, Output),
 }
 
 /// How a rowset is made.
@@ -79,6 +84,7 @@ pub struct Output {
 pub fn is_definition(tokens: &[TokenWithSpan]) -> bool {
     tokens.get(1).is_some_and(|second| second.token == Token::Eq)
         || ["DECLARE", "CREATE", "DROP"].iter().any(|word| is_word(&tokens[0].token, word))
+            && Role::of(tokens) == Role::Other
 }
 
 impl Statement {
@@ -90,20 +96,23 @@ impl Statement {
 }
 
 impl Tokens {
-    fn has_ended(&self) -> bool {
+    pub(super) fn has_ended(&self) -> bool {
         matches!(self.peek(0), Token::SemiColon | Token::EOF)
     }
 
-    fn is_at(&self, words: &[&str]) -> bool {
+    pub(super) fn is_at(&self, words: &[&str]) -> bool {
         words.iter().any(|word| is_word(self.peek(0), word))
     }
 
     fn statement(&mut self) -> Result<Statement, Mistake> {
-        const RECIPE: &str = "SELECT, EXTRACT, PROCESS, REDUCE, COMBINE or IMPORT";
         Ok(if *self.peek(1) == Token::Eq {
             let name = self.name("a name for the rowset")?;
             self.take(Token::Eq);
             Statement::Rowset(Some(name), self.recipe(RECIPE)?)
+        } else if let Some(statement) = self.about_tables()? {
+            statement
+        } else if let Some(changing) = self.changing()? {
+            Statement::Change(changing)
         } else if self.take_words("DECLARE") {
             self.declaration()?
         } else if self.take_words("OUTPUT") {
@@ -132,7 +141,7 @@ impl Tokens {
             } else if !self.take_words("VIEW") {
                 return Err(Mistake::new(
                     at,
-                    "only a view or a function can be created; OUTPUT writes a file",
+                    "only a dataset, a dataframe, a view or a function can be created; OUTPUT writes a file",
                 ));
             }
             let name = self.name("a name for the view")?;
@@ -148,7 +157,7 @@ impl Tokens {
         })
     }
 
-    fn column_names(&mut self) -> Result<Vec<Name>, Mistake> {
+    pub(super) fn column_names(&mut self) -> Result<Vec<Name>, Mistake> {
         self.enclosed_list(|tokens| tokens.name("a column"))
     }
 
@@ -191,11 +200,11 @@ impl Tokens {
         Ok(Statement::CreateFunction { name, arguments, returns, language: self.using()? })
     }
 
-    fn optional_using(&mut self) -> Result<Option<Using>, Mistake> {
+    pub(super) fn optional_using(&mut self) -> Result<Option<Using>, Mistake> {
         self.take_words("USING").then(|| self.using()).transpose()
     }
 
-    fn output(&mut self) -> Result<Output, Mistake> {
+    pub(super) fn output(&mut self) -> Result<Output, Mistake> {
         let is_named = !self.is_at(&["TO"]) && is_word(self.peek(1), "TO");
         let rowset = is_named.then(|| self.name("a rowset")).transpose()?;
         self.expect_words("TO")?;
@@ -210,7 +219,7 @@ impl Tokens {
         let is_source = super::tokens::quoted(self.peek(0)).is_some()
             || matches!(
                 (self.peek(0), self.peek(1)),
-                (Token::Word(_), Token::SemiColon | Token::EOF)
+                (Token::Word(_), Token::SemiColon | Token::EOF | Token::Period)
             );
         match is_source {
             true => Sql::after("FROM", self.at(), self.0.drain(..).collect()).map(Recipe::Query),
@@ -218,7 +227,7 @@ impl Tokens {
         }
     }
 
-    fn recipe(&mut self, expected: &str) -> Result<Recipe, Mistake> {
+    pub(super) fn recipe(&mut self, expected: &str) -> Result<Recipe, Mistake> {
         if *self.peek(0) == Token::LParen || self.is_at(&QUERY_WORDS) {
             Sql::parse(self.at(), self.0.drain(..).collect()).map(Recipe::Query)
         } else if self.take_words("EXTRACT") {

@@ -1,15 +1,17 @@
-//! Columns and their types, as `EXTRACT`, `PRODUCE`, `DECLARE` and `CREATE FUNCTION` name them.
+//! Columns and their types, as `EXTRACT`, `PRODUCE`, `DECLARE` and `CREATE` name them.
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, TimeUnit};
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::{Location, Mistake, Name, tokens::Tokens};
-use crate::{cell::UTC, error::no_such};
+use crate::{
+    cell::{UTC, map_of},
+    error::no_such,
+};
 
 const MAX_DEPTH: usize = 20;
-const MAX_COLUMNS: usize = 10_000;
-const NAMES: &str =
-    "string long int short byte double float decimal bool date timestamp timestamptz binary";
+pub(super) const MAX_COLUMNS: usize = 10_000;
+const NAMES: &str = "string long int short byte double float decimal bool date time timestamp timestamptz binary struct map";
 
 impl Tokens {
     pub fn data_type(&mut self) -> Result<DataType, Mistake> {
@@ -44,6 +46,19 @@ impl Tokens {
             let fields = self.columns_within(deeper(depth)?)?;
             self.expect(Token::RBrace)?;
             DataType::Struct(fields.into_iter().map(|(_, field)| field).collect())
+        } else if self.take_words("STRUCT") {
+            let field = |tokens: &mut Self| {
+                let (name, _) = (tokens.name("a field and its type")?, tokens.take(Token::Colon));
+                Ok(Field::new(name.text, tokens.type_within(deeper(depth)?)?, true))
+            };
+            DataType::Struct(self.bracketed(|tokens| tokens.list(field))?.into())
+        } else if self.take_words("MAP") {
+            self.bracketed(|tokens| {
+                let (key, ()) = (tokens.type_within(deeper(depth)?)?, tokens.expect(Token::Comma)?);
+                Ok(map_of(key, tokens.type_within(deeper(depth)?)?))
+            })?
+        } else if self.take_words("ARRAY") {
+            DataType::new_list(self.bracketed(|tokens| tokens.type_within(deeper(depth)?))?, true)
         } else {
             self.plain_type()?
         };
@@ -56,10 +71,46 @@ impl Tokens {
         Ok(data_type)
     }
 
+    /// Between `(` and `)`, or `<` and `>`.
+    fn bracketed<T>(
+        &mut self,
+        inside: impl FnOnce(&mut Self) -> Result<T, Mistake>,
+    ) -> Result<T, Mistake> {
+        let close = if self.take(Token::Lt) {
+            Token::Gt
+        } else {
+            self.expect(Token::LParen).map(|()| Token::RParen)?
+        };
+        let inside = inside(self)?;
+        match self.0.front_mut().map(|it| &mut it.token) {
+            Some(both @ Token::ShiftRight) if close == Token::Gt => *both = Token::Gt,
+            _ => self.expect(close)?,
+        }
+        Ok(inside)
+    }
+
     fn plain_type(&mut self) -> Result<DataType, Mistake> {
+        for (words, data_type) in [
+            ("DOUBLE PRECISION", DataType::Float64),
+            (
+                "TIMESTAMP WITH TIME ZONE",
+                DataType::Timestamp(TimeUnit::Microsecond, Some(UTC.into())),
+            ),
+        ] {
+            if self.take_words(words) {
+                return Ok(data_type);
+            }
+        }
         let Name { at, text } = self.name("a type, such as string or long")?;
         Ok(match text.to_lowercase().as_str() {
-            "string" | "varchar" | "text" => DataType::Utf8,
+            "varchar" | "char" if self.take(Token::LParen) => {
+                // The length is not enforced.
+                self.text("a length", |it| {
+                    if let Token::Number(text, _) = it { Some(text) } else { None }
+                })?;
+                self.expect(Token::RParen).map(|()| DataType::Utf8)?
+            }
+            "string" | "varchar" | "char" | "text" => DataType::Utf8,
             "long" | "bigint" => DataType::Int64,
             "int" | "integer" => DataType::Int32,
             "short" | "smallint" => DataType::Int16,
@@ -70,7 +121,8 @@ impl Tokens {
             "date" => DataType::Date32,
             "timestamp" | "datetime" => DataType::Timestamp(TimeUnit::Microsecond, None),
             "timestamptz" => DataType::Timestamp(TimeUnit::Microsecond, Some(UTC.into())),
-            "binary" => DataType::Binary,
+            "time" => DataType::Time64(TimeUnit::Microsecond),
+            "binary" | "bytea" | "blob" => DataType::Binary,
             "decimal" | "numeric" => {
                 let wrong = || {
                     Mistake::new(

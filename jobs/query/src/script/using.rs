@@ -2,7 +2,7 @@
 
 use datafusion::sql::sqlparser::tokenizer::Token;
 
-use super::{Mistake, Name, tokens::Tokens};
+use super::{Location, Mistake, Name, tokens::Tokens};
 use crate::options::{Given, Options};
 
 pub struct Using {
@@ -22,7 +22,13 @@ fn value(token: &Token) -> Option<&str> {
 impl Tokens {
     /// What follows the word `USING`.
     pub fn using(&mut self) -> Result<Using, Mistake> {
-        let (name, mut given) = (self.name("a name after USING")?, Vec::new());
+        let name = self.name("a name after USING")?;
+        Ok(Using { options: self.options(name.at)?, name })
+    }
+
+    /// Those in the parentheses that may follow.
+    pub fn options(&mut self, at: Location) -> Result<Options, Mistake> {
+        let mut given = Vec::new();
         if self.take(Token::LParen) && !self.take(Token::RParen) {
             given = self.list(|tokens| {
                 let at = tokens.at();
@@ -37,6 +43,6 @@ impl Tokens {
             })?;
             self.expect(Token::RParen)?;
         }
-        Ok(Using { options: Options::new(name.at, given), name })
+        Ok(Options::new(at, given))
     }
 }

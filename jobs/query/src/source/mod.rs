@@ -5,6 +5,7 @@ mod division;
 mod glob;
 mod notes;
 mod origin;
+mod partitions;
 mod scan;
 pub mod survey;
 mod table;
@@ -12,7 +13,10 @@ mod table;
 mod tests;
 
 pub use self::{
-    glob::percent_encoded,
-    origin::Origin,
+    division::shares,
+    glob::{Glob, percent_encoded},
+    origin::{Found, Matches, Origin},
+    partitions::{KeysInUse, PARTITION_VALUES},
+    scan::Filters,
     table::{FileTable, Reading},
 };

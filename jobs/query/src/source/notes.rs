@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use super::table::OPENED_AT_ONCE;
 use crate::extract::{
-    File, TableId,
+    File, FileName, TableId,
     findings::Zone,
     text::{Grammar, State, Text},
 };
@@ -143,15 +143,15 @@ impl Notes {
 
 /// The notes of all the files that a script reads.
 #[derive(Default)]
-pub struct Notebook(Mutex<BTreeMap<(TableId, FilePath), (Topic, Notes)>>);
+pub struct Notebook(Mutex<BTreeMap<(TableId, FileName), (Topic, Notes)>>);
 
 impl Notebook {
-    pub(super) fn open(&self, table: TableId, path: &FilePath, topic: Topic, notes: Notes) {
+    pub(super) fn open(&self, table: TableId, path: &FileName, topic: Topic, notes: Notes) {
         self.0.lock().entry((table, path.clone())).or_insert((topic, notes));
     }
 
     /// Stores what is new. If that fails, a later query learns it again.
-    pub async fn close(&self, zones: Vec<(TableId, FilePath, Zone)>, files: &Files) {
+    pub async fn close(&self, zones: Vec<(TableId, FileName, Zone)>, files: &Files) {
         let mut pages = std::mem::take(&mut *self.0.lock());
         for (table, path, zone) in zones {
             pages.entry((table, path)).and_modify(|(_, notes)| notes.add(zone));

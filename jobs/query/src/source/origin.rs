@@ -1,19 +1,19 @@
-//! Where a script's files are: in the swarm, or in a folder of this machine.
+//! Where a script's files are: in the swarm, in a folder of this machine, or outside both.
 
 use std::{
-    collections::BTreeMap,
-    fs, io,
-    os::unix::fs::{FileExt, MetadataExt},
+    collections::{BTreeMap, BTreeSet},
+    fs,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use bytes::Bytes;
 use dunlin_dag::Failure;
-use dunlin_gossip::{codec, seam::Timestamp};
-use dunlin_placement::{FilePath, Grant, Listed, Listing, Piece, Pin, Placed, Store};
+use dunlin_gossip::codec;
+use dunlin_placement::{FilePath, Grant, Listed, Listing, Pin, Snapshot, Store};
 use futures::{TryStreamExt, stream::BoxStream};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::{
     glob::{Glob, Label, hive_labels},
@@ -21,39 +21,48 @@ use super::{
 };
 use crate::{
     Error,
+    catalog::{Catalog, Dealings, Table},
     error::no_such,
     extract::{
-        File, Reader,
+        File, FileName, Reader,
         findings::{Fatal, Findings},
     },
+    outside::{Location, Outline, Site, disk},
 };
 
 const MAX_FILES: usize = 100_000;
 
+#[derive(Serialize, Deserialize)]
 pub struct Found {
-    pub path: FilePath,
+    pub path: FileName,
+    pub site: Site,
     pub bytes: u64,
     pub labels: Vec<Label>,
 }
 
 /// The matches of a glob so far: files, and the files of folders.
 #[derive(Default)]
-struct Matches([Vec<Found>; 2]);
+pub struct Matches([Vec<Found>; 2]);
 
 impl Matches {
     /// `name` is `path` as the glob would spell it.
-    fn offer(&mut self, glob: &Glob, name: &str, path: FilePath, bytes: u64) {
+    pub fn offer(&mut self, glob: &Glob, name: &str, path: FileName, bytes: u64) {
         if let Some(found) = glob.matches(name) {
             let list = &mut self.0[usize::from(found.is_beneath)];
             list.extend((list.len() <= MAX_FILES).then_some(Found {
                 path,
+                site: Site::Script,
                 bytes,
                 labels: found.labels,
             }));
         }
     }
 
-    fn best(self) -> Vec<Found> {
+    pub fn has_files(&self) -> bool {
+        !self.0[0].is_empty()
+    }
+
+    pub fn best(self) -> Vec<Found> {
         self.0.into_iter().find(|it| !it.is_empty()).unwrap_or_default()
     }
 }
@@ -64,15 +73,19 @@ pub struct Origin {
     /// Every file that a script reads is found and opened here, and so under this.
     pub grant: Grant,
     /// So that a path that is named twice is read as of one moment.
-    opened: Mutex<BTreeMap<FilePath, Arc<File>>>,
+    opened: Mutex<BTreeMap<FileName, Arc<File>>>,
+    pins: Mutex<BTreeSet<Pin>>,
+    pub tables: Dealings,
     pub findings: Mutex<Findings>,
     pub notebook: Notebook,
 }
 
 impl Origin {
-    pub fn new(store: Store, folder: Option<PathBuf>, grant: Grant) -> Self {
+    pub fn new(catalog: &Arc<Catalog>, folder: Option<PathBuf>, grant: Grant) -> Self {
         Self {
-            store,
+            store: catalog.store.clone(),
+            tables: Dealings::new(catalog.clone()),
+            pins: Mutex::default(),
             folder,
             grant,
             opened: Mutex::default(),
@@ -86,7 +99,16 @@ impl Origin {
     }
 
     pub fn pins(&self) -> Vec<Pin> {
-        self.opened.lock().values().filter_map(|file| Some(file.snapshot.as_ref()?.pin())).collect()
+        self.pins.lock().iter().cloned().collect()
+    }
+
+    pub fn pin(&self, pin: Pin) {
+        self.pins.lock().insert(pin);
+    }
+
+    /// For a script that has changed something: a path that it names from now on is read anew.
+    pub fn forget_files(&self) {
+        self.opened.lock().clear();
     }
 
     /// What `text` may mean: in a folder, an absolute path is looked for there first.
@@ -100,7 +122,7 @@ impl Origin {
         let name: FilePath = text.parse().map_err(|error| format!("{error}"))?;
         for root in self.roots(text) {
             let path = format!("{}{name}", root.to_string_lossy().trim_end_matches('/'));
-            if let Some(file) = self.open(&path.parse()?).await? {
+            if let Some(file) = self.open(&path.as_str().into(), &Site::Script).await? {
                 return Ok(Some(file));
             }
         }
@@ -114,11 +136,45 @@ impl Origin {
 
     /// The files that a path, a folder's name or a glob stands for, in order.
     pub async fn find(&self, text: &str) -> Result<Vec<Found>, Error> {
+        if !crate::outside::split_url(text).0.is_empty() {
+            return Err(Error::Failed(
+                "a URL is read through a dataset: CREATE DATASET name FROM \"s3://…\"".into(),
+            ));
+        }
+        let (found, name) = (self.find_any(text).await?, text.parse::<FilePath>()?);
+        match found.len() {
+            0 if Glob::new(name.as_str())?.has_wildcards => {
+                Err(format!("no file matches {name}").into())
+            }
+            0 => Err(format!("no such file: {name}{}", self.likely(name.as_str()).await).into()),
+            _ => within_limit(found, name.as_str()),
+        }
+    }
+
+    /// The same for a dataset, which may have none there.
+    pub async fn find_at(&self, Location { text, site }: &Location) -> Result<Vec<Found>, Error> {
+        let found = match site.is_outside() {
+            true => site.find(&self.store, text).await?,
+            false => self.find_any(text).await?,
+        };
+        within_limit(found, text)
+    }
+
+    /// The one file of an immutable dataframe, whose reader has been admitted.
+    pub async fn find_table(&self, table: &Table) -> Result<Found, Error> {
+        let path = FileName::from(format!("`{}`", table.name).as_str());
+        let file = self.stored(path.clone(), Site::Table, table.file.clone()).await?;
+        self.opened.lock().insert(path.clone(), file.into());
+        Ok(Found { path, site: Site::Table, bytes: table.file.summary.size, labels: Vec::new() })
+    }
+
+    async fn find_any(&self, text: &str) -> Result<Vec<Found>, Error> {
         let name: FilePath = text.parse().map_err(|error| format!("{error}"))?;
         let glob = Arc::new(Glob::new(name.as_str())?);
         let single = async |text: &str| {
             let found = |file: Arc<File>| Found {
                 path: file.path.clone(),
+                site: Site::Script,
                 bytes: file.bytes(),
                 labels: hive_labels(text),
             };
@@ -139,12 +195,7 @@ impl Origin {
                 found = self.matches(root, glob.clone()).await?;
             }
         }
-        match found.len() {
-            0 if glob.has_wildcards => Err(format!("no file matches {name}").into()),
-            0 => Err(format!("no such file: {name}{}", self.likely(name.as_str()).await).into()),
-            1..=MAX_FILES => Ok(found),
-            _ => Err(format!("{name} matches more than {MAX_FILES} files").into()),
-        }
+        Ok(found)
     }
 
     fn list(
@@ -186,44 +237,57 @@ impl Origin {
 
     async fn matches(&self, root: &Path, glob: Arc<Glob>) -> Result<Vec<Found>, Error> {
         if self.folder.is_some() {
-            let root = root.to_owned();
-            return on_disk(move || walk(&root, &glob)).await;
+            return disk::find(root.to_owned(), glob).await;
         }
         let prefix = if glob.has_wildcards { glob.prefix.clone() } else { glob.folder() };
         let (mut listing, mut matches) = (self.list(&prefix, true), Matches::default());
         while let Some(Listed::File(path, summary)) = listing.try_next().await? {
-            matches.offer(&glob, path.clone().as_str(), path, summary.size - summary.start);
+            matches.offer(&glob, path.as_str(), path.as_str().into(), summary.size - summary.start);
         }
         Ok(matches.best())
     }
 
-    pub async fn open(&self, path: &FilePath) -> Result<Option<Arc<File>>, Error> {
-        self.grant.may_read(path.as_str()).map_err(|denied| denied.within(path))?;
+    async fn stored(&self, path: FileName, site: Site, snapshot: Snapshot) -> Result<File, Error> {
+        let (files, modified) = (self.store.files(), snapshot.summary.modified);
+        let (pieces, reader) =
+            (files.locate(&snapshot).await?, Reader::Client(files.clone().into()));
+        self.pin(snapshot.pin());
+        Ok(File { path, site, reader, pieces, modified, snapshot: Some(snapshot) })
+    }
+
+    pub async fn open(&self, path: &FileName, site: &Site) -> Result<Option<Arc<File>>, Error> {
+        if let Site::Script = site {
+            self.grant.may_read(path.as_str()).map_err(|denied| denied.within(path))?;
+        }
         if let Some(file) = self.opened.lock().get(path) {
             return Ok(Some(file.clone()));
         }
-        let (files, path) = (self.store.files(), path.clone());
-        let file = if self.folder.is_some() {
-            let piece_bytes = self.store.ring().settings.extent_bytes;
-            on_disk(move || {
-                in_place(path.clone(), piece_bytes)
-                    .map_err(|error| format!("cannot read {path}: {error}").into())
-            })
-            .await?
-        } else if let Some(snapshot) = files.snapshot(&path).await? {
-            let (pieces, modified) = (files.locate(&snapshot).await?, snapshot.summary.modified);
-            Some(File {
-                path,
-                reader: Reader::Client(files.clone().into()),
-                pieces,
-                modified,
-                snapshot: Some(snapshot),
-            })
-        } else {
-            None
+        let unstored = |site, reader, Outline { pieces, modified }| File {
+            path: path.clone(),
+            site,
+            reader,
+            pieces,
+            modified,
+            snapshot: None,
         };
-        Ok(file
-            .map(|file| self.opened.lock().entry(file.path.clone()).or_insert(file.into()).clone()))
+        let file = match site {
+            Site::Script if self.folder.is_some() => {
+                let outline =
+                    disk::open(path.clone(), self.store.ring().settings.extent_bytes).await?;
+                outline.map(|it| unstored(Site::Script, Reader::Disk(path.clone(), None), it))
+            }
+            Site::Script => match self.store.files().snapshot(&path.as_str().parse()?).await? {
+                Some(snapshot) => Some(self.stored(path.clone(), Site::Script, snapshot).await?),
+                None => None,
+            },
+            Site::Table => None,
+            outside => outside.open(&self.store, path).await?.map(|(site, outline)| {
+                let reader =
+                    Reader::Outside((self.store.clone(), site.clone(), path.clone()).into(), None);
+                unstored(site, reader, outline)
+            }),
+        };
+        Ok(file.map(|file| self.opened.lock().entry(path.clone()).or_insert(file.into()).clone()))
     }
 
     /// Gives a bad line its number, which takes reading the file up to its split.
@@ -242,87 +306,9 @@ impl Origin {
     }
 }
 
-async fn on_disk<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
-) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| error.to_string())?
-}
-
-fn walk(root: &Path, glob: &Glob) -> Result<Vec<Found>, Error> {
-    let (root, mut matches) = (root.to_string_lossy(), Matches::default());
-    let (root, folder) = (root.trim_end_matches('/'), glob.folder());
-    let start = format!("{root}{folder}");
-    if !Path::new(&start).is_dir() {
-        return Ok(Vec::new());
+fn within_limit(found: Vec<Found>, name: &str) -> Result<Vec<Found>, Error> {
+    match found.len() {
+        ..=MAX_FILES => Ok(found),
+        _ => Err(format!("{name} matches more than {MAX_FILES} files").into()),
     }
-    // Folders that match are entered only if no file does.
-    for depth in [glob.depth(), usize::MAX] {
-        for entry in
-            walkdir::WalkDir::new(&start).max_depth(depth).follow_links(true).sort_by_file_name()
-        {
-            let (path, metadata) = match entry.and_then(|entry| Ok((entry.metadata()?, entry))) {
-                Ok((metadata, entry)) => (entry.into_path(), Ok(metadata)),
-                Err(error) => (error.path().unwrap_or(Path::new(&start)).into(), Err(error)),
-            };
-            let path = path.to_string_lossy();
-            let name = &path[root.len()..];
-            match metadata {
-                Ok(metadata) if metadata.is_file() && glob.matches(name).is_some() => {
-                    matches.offer(glob, name, path.parse()?, metadata.len())
-                }
-                Err(error) if glob.matches(name).is_some() => return Err(error.to_string().into()),
-                _ => {}
-            }
-        }
-        if !matches.0[0].is_empty() {
-            break;
-        }
-    }
-    Ok(matches.best())
-}
-
-/// Describes a file of this machine as if it were stored, so that it can be divided alike.
-fn in_place(path: FilePath, piece_bytes: u32) -> io::Result<Option<File>> {
-    let metadata = match fs::metadata(path.as_str()) {
-        Err(error)
-            if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
-        {
-            return Ok(None);
-        }
-        metadata => metadata?,
-    };
-    if metadata.is_dir() {
-        return Ok(None);
-    } else if !metadata.is_file() {
-        return Err(io::Error::other(
-            "it is a pipe or a device, and a script reads its files more than once",
-        ));
-    }
-    let (file, size) = (fs::File::open(path.as_str())?, metadata.len());
-    let placed = |offset: u64| {
-        let (length, mut last_byte) = ((size - offset).min(piece_bytes.into()), [0]);
-        file.read_exact_at(&mut last_byte, offset + length - 1)?;
-        let name = codec::encode(&(
-            &path,
-            metadata.ino(),
-            metadata.ctime(),
-            metadata.ctime_nsec(),
-            size,
-            offset,
-        ));
-        Ok(Placed {
-            offset,
-            piece: Piece::outside(&name, length as u32, last_byte[0]),
-            holders: Vec::new(),
-        })
-    };
-    let pieces = (0..size).step_by(piece_bytes as usize).map(placed).collect::<io::Result<_>>()?;
-    let modified = Timestamp(1000 * metadata.mtime().max(0) as u64);
-    Ok(Some(File {
-        reader: Reader::Disk(path.clone(), None),
-        path,
-        pieces,
-        modified,
-        snapshot: None,
-    }))
 }

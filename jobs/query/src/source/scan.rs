@@ -3,8 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use arrow::{
-    array::{AsArray, RecordBatch, StringArray},
-    compute::{CastOptions, cast_with_options},
+    array::{AsArray, RecordBatch},
     datatypes::{DataType, Schema, SchemaRef},
 };
 use async_trait::async_trait;
@@ -21,6 +20,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use super::{
     FileTable,
     division::{self, TextFile},
+    partitions::Dealing,
     table::{Member, OPENED_AT_ONCE},
 };
 use crate::{
@@ -37,14 +37,21 @@ use crate::{
 const ROW_BYTES: usize = 100;
 
 /// The filters that can be evaluated on `columns`, which are those of the table by name and type.
-struct Filters<'a> {
-    all: &'a [Expr],
-    session: &'a dyn Session,
-    table: &'a Schema,
+pub struct Filters<'a> {
+    pub all: &'a [Expr],
+    pub session: &'a dyn Session,
+    pub table: &'a Schema,
 }
 
 impl Filters<'_> {
-    fn on(&self, columns: SchemaRef) -> Option<Arc<dyn PhysicalExpr>> {
+    /// For each of `values`, whether a row that has them could pass.
+    fn verdicts(&self, values: &RecordBatch) -> Option<Vec<bool>> {
+        let verdicts =
+            self.on(values.schema())?.evaluate(values).ok()?.into_array(values.num_rows()).ok()?;
+        Some(verdicts.as_boolean_opt()?.iter().map(|it| it == Some(true)).collect())
+    }
+
+    pub fn on(&self, columns: SchemaRef) -> Option<Arc<dyn PhysicalExpr>> {
         let type_in = |schema: &Schema, name: &str| {
             schema.field_with_name(name).ok().map(|it| it.data_type().clone())
         };
@@ -79,32 +86,9 @@ fn guess(schema: &Schema, bytes: u64) -> Statistics {
 }
 
 impl FileTable {
-    /// For each file, whether its path passes `filters`.
-    fn passing(&self, filters: &Filters) -> Option<Vec<bool>> {
-        let schema =
-            Arc::new(self.schema.project(&Vec::from_iter(self.labels.iter().copied())).ok()?);
-        let filter = filters.on(schema.clone())?;
-        let column = |field: &arrow::datatypes::FieldRef| {
-            let texts: StringArray =
-                self.members.iter().map(|it| it.label(field.name())?.as_deref()).collect();
-            cast_with_options(
-                &texts,
-                field.data_type(),
-                &CastOptions { safe: false, ..Default::default() },
-            )
-            .ok()
-        };
-        let batch = RecordBatch::try_new(
-            schema.clone(),
-            schema.fields().iter().map(column).collect::<Option<_>>()?,
-        )
-        .ok()?;
-        let verdicts = filter.evaluate(&batch).ok()?.into_array(batch.num_rows()).ok()?;
-        Some(verdicts.as_boolean_opt()?.iter().map(|it| it == Some(true)).collect())
-    }
-
     async fn files(&self, filters: &Filters<'_>) -> Result<Vec<(&Member, &Examined)>, Error> {
-        let passing = self.passing(filters);
+        let labels = Vec::from_iter(self.labels.iter().copied());
+        let passing = self.label_values(&labels).and_then(|values| filters.verdicts(&values));
         let members = self
             .members
             .iter()
@@ -117,7 +101,7 @@ impl FileTable {
     }
 
     /// The sole Parquet file whose columns are exactly the table's, and so whose statistics are.
-    fn sole_parquet(&self) -> Option<&crate::extract::ParquetFile> {
+    pub(super) fn sole_parquet(&self) -> Option<&crate::extract::ParquetFile> {
         match (&self.members[..], &self.members[0].examined()?.content) {
             ([_], Content::Parquet(file))
                 if self.labels.is_empty() && self.reading.declared.is_empty() =>
@@ -133,6 +117,7 @@ impl FileTable {
         projection: &[usize],
         filters: &Filters<'_>,
         is_divided: bool,
+        dealing: Option<&Dealing>,
     ) -> Result<Selection, Error> {
         let (files, width) = (self.files(filters).await?, self.schema.fields().len());
         let texts = || {
@@ -200,15 +185,18 @@ impl FileTable {
                     arrow.portions().into_iter().map(|it| (number, it.map(Stretch::Arrow))),
                 ),
                 Content::Parquet(parquet) => {
-                    let groups = parquet.prune(filters.on(parquet.bounded_columns()));
+                    let mut groups = parquet.prune(filters.on(parquet.bounded_columns()));
+                    if let Some(passing) = self.group_values().and_then(|it| filters.verdicts(&it))
+                    {
+                        groups.retain(|group| passing[*group]);
+                    }
                     statistics =
                         self.sole_parquet().map(|it| it.statistics(&groups)).transpose()?;
-                    stretches.extend(
-                        parquet
-                            .portions(&groups, share_bytes)
-                            .into_iter()
-                            .map(|it| (number, it.map(Stretch::Parquet))),
-                    );
+                    let hand = |group: &usize| dealing.and_then(|it| it.of_group(*group));
+                    groups.sort_by_key(hand);
+                    let hands = groups.chunk_by(|a, b| hand(a) == hand(b));
+                    let portions = hands.flat_map(|groups| parquet.portions(groups, share_bytes));
+                    stretches.extend(portions.map(|it| (number, it.map(Stretch::Parquet))));
                 }
             }
         }
@@ -222,7 +210,12 @@ impl FileTable {
             let (member, examined) = files[number];
             let supplies: Vec<Supply> =
                 decoded.iter().map(|column| self.supply(member, examined, *column)).collect();
-            portion.map(|stretch| Part { path: examined.file.path.clone(), supplies, stretch })
+            portion.map(|stretch| Part {
+                path: examined.file.path.clone(),
+                site: examined.file.site.clone(),
+                supplies,
+                stretch,
+            })
         };
         let portions: Vec<_> = stretches.into_iter().map(part).collect();
         let statistics = match statistics {
@@ -248,8 +241,10 @@ impl FileTable {
         &self,
         session: &dyn Session,
     ) -> Result<Option<(Scan, Vec<Part>)>, Error> {
-        let is_parquet =
-            |it: &Member| it.examined().is_some_and(|it| matches!(it.content, Content::Parquet(_)));
+        let is_parquet = |it: &Member| {
+            !it.found.site.is_outside()
+                && it.examined().is_some_and(|it| matches!(it.content, Content::Parquet(_)))
+        };
         if !self.origin.is_swarm()
             || !self.reading.declared.is_empty()
             || !self.members.iter().all(is_parquet)
@@ -260,7 +255,7 @@ impl FileTable {
             Vec::from_iter(0..self.schema.fields().len()),
             Filters { all: &[], session, table: &self.schema },
         );
-        let Selection { scan, portions, .. } = self.select(&all, &filters, false).await?;
+        let Selection { scan, portions, .. } = self.select(&all, &filters, false, None).await?;
         Ok(Some((scan, portions.into_iter().map(|it| it.work).collect())))
     }
 }
@@ -301,10 +296,20 @@ impl TableProvider for FileTable {
             Filters { all: filters, session, table: &self.schema },
             session.config().target_partitions() > 1,
         );
+        let dealing = self.dealing(session, &projection);
         let Selection { scan, portions, statistics, share_bytes } =
-            self.select(&projection, &filters, is_divided).await?;
-        let (schema, shares) =
-            (self.schema.project(&projection)?.into(), division::shares(portions, share_bytes));
-        Ok(Leaf::scan(Source::Stored(0, scan, Vec::new()), schema, shares, statistics))
+            self.select(&projection, &filters, is_divided, dealing.as_ref()).await?;
+        let (source, schema) =
+            (Source::Stored(0, scan, Vec::new()), self.schema.project(&projection)?.into());
+        Ok(match dealing.filter(|it| it.is_even_enough(&portions, &self.origin.store.ring())) {
+            Some(dealing) => Leaf::keyed_scan(
+                source,
+                schema,
+                dealing.shares(portions),
+                statistics,
+                &dealing.columns,
+            ),
+            None => Leaf::scan(source, schema, division::shares(portions, share_bytes), statistics),
+        })
     }
 }

@@ -4,15 +4,19 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use dunlin_dag::{Context, Failure, Graph, Job, JobId, Stage, Vertex};
 use dunlin_gossip::codec;
-use dunlin_placement::{FilePath, Piece};
+use dunlin_placement::Piece;
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
 use super::{Origin, division::TextFile};
 use crate::{
     Error, SqlProgram,
-    extract::text::{Framer, Grammar, Passage},
+    extract::{
+        FileName,
+        text::{Framer, Grammar, Passage},
+    },
     host::Host,
+    outside::Site,
     vertex::Code,
 };
 
@@ -23,7 +27,8 @@ const MAX_PIECES: usize = 1000;
 struct Errand {
     /// Among the job's files.
     number: usize,
-    path: FilePath,
+    path: FileName,
+    site: Site,
     framer: Framer,
     offset: u64,
     piece: Piece,
@@ -32,11 +37,13 @@ struct Errand {
 /// What a vertex does.
 pub async fn run(context: &Arc<Context>, host: &Host) -> Result<(), Error> {
     let mut passages = Vec::new();
-    for Errand { number, path, framer, offset, piece } in
+    for Errand { number, path, site, framer, offset, piece } in
         codec::decode::<Vec<Errand>>(context.argument())?
     {
-        let (mut chunks, mut passage) =
-            (host.reader(&path).read(vec![(offset, piece)], offset..u64::MAX), Passage::default());
+        let (mut chunks, mut passage) = (
+            host.reader(&path, &site).read(vec![(offset, piece)], offset..u64::MAX),
+            Passage::default(),
+        );
         while let Some(chunk) = chunks.try_next().await? {
             passage.extend(framer, &chunk);
         }
@@ -60,6 +67,7 @@ pub(super) async fn complete(origin: &Origin, files: &mut [TextFile<'_>]) -> Res
             let errand = Errand {
                 number,
                 path: file.path.clone(),
+                site: file.site.clone(),
                 framer: text.framer(),
                 offset: placed.offset,
                 piece: placed.piece,

@@ -27,7 +27,9 @@ pub(super) const OPENED_AT_ONCE: usize = 16;
 
 /// What a script says of a table.
 pub struct Reading {
-    pub paths: Vec<String>,
+    /// For messages and plans.
+    pub name: String,
+    pub partition_key: Vec<String>,
     pub extractor: Extractor,
     /// The columns that `EXTRACT` names, if it does.
     pub declared: Vec<Field>,
@@ -82,11 +84,13 @@ impl Examined {
 }
 
 impl FileTable {
-    pub async fn new(id: TableId, origin: Arc<Origin>, reading: Reading) -> Result<Self, Error> {
-        let mut files = Vec::new();
-        for path in &reading.paths {
-            files.extend(origin.find(path).await?);
-        }
+    /// There is at least one of `files`.
+    pub async fn new(
+        id: TableId,
+        origin: Arc<Origin>,
+        reading: Reading,
+        mut files: Vec<Found>,
+    ) -> Result<Self, Error> {
         let mut seen = BTreeSet::new();
         let has_bytes = files.iter().any(|it| it.bytes > 0);
         files.retain(|it| seen.insert(it.path.clone()) && (it.bytes > 0 || !has_bytes));
@@ -105,9 +109,12 @@ impl FileTable {
         Ok(table)
     }
 
+    pub fn partition_key(&self) -> &[String] {
+        &self.reading.partition_key
+    }
+
     pub(super) fn name(&self) -> String {
-        let absolute = |path: &String| format!("/{}", path.strip_prefix('/').unwrap_or(path));
-        self.reading.paths.iter().map(absolute).collect::<Vec<_>>().join(", ")
+        self.reading.name.clone()
     }
 
     fn declared_for<'a>(&'a self, member: &'a Member) -> impl Iterator<Item = &'a Field> + Clone {
@@ -119,7 +126,7 @@ impl FileTable {
         let examine = || async {
             let file = self
                 .origin
-                .open(path)
+                .open(path, &member.found.site)
                 .await?
                 .ok_or_else(|| "it has just been removed".to_owned())?;
             let sample_bytes = (SAMPLE_BYTES / self.members.len() as u64).max(FRONT_BYTES);

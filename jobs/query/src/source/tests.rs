@@ -8,7 +8,7 @@ use arrow::{
     util::display::{ArrayFormatter, FormatOptions},
 };
 use dunlin_gossip::seam::Timestamp;
-use dunlin_placement::{FilePath, Piece, Placed};
+use dunlin_placement::{Piece, Placed};
 use futures::TryStreamExt;
 use proptest::{collection::vec, prelude::*, sample::select};
 
@@ -16,7 +16,8 @@ use super::{columns::settled, division::TextFile};
 use crate::{
     Error, Facilities,
     extract::{
-        Content, Examined, Extractor, File, Own, Part, Reader, Scan, Supply, TableId, text::Passage,
+        Content, Examined, Extractor, File, FileName, Own, Part, Reader, Scan, Supply, TableId,
+        text::Passage,
     },
     host::Host,
     ipc,
@@ -106,8 +107,7 @@ fn shown(batches: &[RecordBatch]) -> String {
 async fn rows(bytes: &[u8], (name, options): Using, lengths: &[usize]) -> Result<String, Error> {
     let local = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&local, bytes).unwrap();
-    let (path, mut pieces) =
-        (local.path().to_str().unwrap().parse::<FilePath>()?, Vec::<Placed>::new());
+    let (path, mut pieces) = (FileName::from(local.path().to_str().unwrap()), Vec::<Placed>::new());
     for length in lengths.iter().cycle() {
         let offset = pieces.last().map_or(0, |it| it.range().end);
         let own = &bytes[offset as usize..bytes.len().min(offset as usize + length)];
@@ -121,6 +121,7 @@ async fn rows(bytes: &[u8], (name, options): Using, lengths: &[usize]) -> Result
     let (reader, at) = (Reader::Disk(path.clone(), None), Location::empty());
     let file = Arc::new(File {
         path: path.clone(),
+        site: Default::default(),
         reader: reader.clone(),
         pieces,
         modified: Timestamp(1 << 40),
@@ -154,7 +155,12 @@ async fn rows(bytes: &[u8], (name, options): Using, lengths: &[usize]) -> Result
     }
     let splits = divided.splits(text.is_splittable().then_some(0), None).into_iter();
     let parts = splits
-        .map(|(_, it)| Part { path: path.clone(), supplies: supplies.clone(), stretch: it.work })
+        .map(|(_, it)| Part {
+            path: path.clone(),
+            site: Default::default(),
+            supplies: supplies.clone(),
+            stretch: it.work,
+        })
         .collect();
     let (decoded, picks) = (ipc::encode_schema(&schema)?, (0..supplies.len()).collect());
     let scan = Scan {

@@ -2,33 +2,38 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use arrow::array::{RecordBatch, StringArray};
+use arrow::{
+    array::{RecordBatch, StringArray},
+    compute::concat_batches,
+};
 use bytes::Bytes;
 use dunlin_dag::{Graph, JobId, Output, StageId};
 use dunlin_gossip::{NodeId, codec};
 use dunlin_placement::{FilePath, Ring};
 
-use super::{Memo, Request, Rows, explain::Explanation};
+use super::{Memo, Rows, explain::Explanation};
 use crate::{
-    Error,
-    bind::{self, Bound, Delivery, Purpose, Target, Unbound},
+    Error, Format,
+    bind::{Bound, Delivery, NewDataframe, Purpose, Target},
+    catalog::{
+        self,
+        lineage::{Lineage, Object},
+    },
     cell::type_name,
     ipc,
     output::Outputter,
     plan::{
         Cutter, Plan,
-        output::{add_folder_writers, add_writers},
+        output::{add_folder_writers, add_partition_writers, add_writers},
         partitions,
         rowset::Rowset,
         session::Session,
     },
-    script,
     source::Origin,
     vertex::Sink,
 };
 
 const RESULTS_FOLDER: &str = "/.dunlin/results/";
-const TITLE_CHARS: usize = 120;
 
 struct Compiler {
     origin: Arc<Origin>,
@@ -44,28 +49,26 @@ type Entry = (Bytes, Vec<FilePath>, Rows);
 pub async fn compile(
     origin: Arc<Origin>,
     id: JobId,
-    request: Request,
+    title: String,
+    Bound { deliveries, able, .. }: Bound,
     is_detached: bool,
 ) -> Result<Graph, Error> {
-    let (title, owner) = (title(&request.text), request.grant.key.clone());
-    let graph = Graph { title, owner, is_detached, ..Graph::default() };
-    let (Bound { deliveries, able, .. }, ring) =
-        (bind::bind(origin.clone(), request, Unbound::Refused).await?, origin.store.ring());
+    let (graph, ring) = (
+        Graph { title, owner: origin.grant.key.clone(), is_detached, ..Graph::default() },
+        origin.store.ring(),
+    );
     let mut compiler = Compiler { origin, session: Session::new(ring.clone())?, ring, id, graph };
 
     let mut entries = Vec::new();
     for Delivery { rowset, purpose } in &deliveries {
         entries.push(match purpose {
-            Purpose::Describe => {
-                let batch = description(rowset)?;
-                let rows = Rows::Known(ipc::encode(&batch)?.into());
-                Some((ipc::encode_schema(batch.schema_ref())?, Vec::new(), rows))
-            }
+            Purpose::Describe => Some(known(&description(rowset)?)?),
+            Purpose::Known(schema, batches) => Some(known(&concat_batches(schema, batches)?)?),
             Purpose::Explain { analyze } => Some(compiler.explain(rowset, *analyze).await?),
             Purpose::Rows(targets) if targets.is_empty() && !is_detached => {
                 compiler.as_stored(rowset).await?
             }
-            Purpose::Rows(_) => None,
+            Purpose::Rows(_) | Purpose::Dataframe(_) => None,
         });
     }
     let computed: Vec<_> =
@@ -76,11 +79,27 @@ pub async fn compile(
 
     let Compiler { origin, mut graph, .. } = compiler;
     able.inspect(|able| keep_to(&mut graph, able));
+    for Delivery { rowset, purpose } in &deliveries {
+        let made = match purpose {
+            Purpose::Rows(targets) => {
+                targets.iter().map(|it| Object::path(it.path.as_str())).collect()
+            }
+            Purpose::Dataframe(new) => vec![Object::table(&new.definition)],
+            _ => Vec::new(),
+        };
+        for made in made {
+            graph.remarks.push(Lineage::new(made, &rowset.sources, Some(id)).remark()?);
+        }
+    }
     let memo = Memo {
-        warnings: origin.findings.lock().warnings(),
+        warnings: std::mem::take(&mut *origin.findings.lock()).warnings(),
         rowsets: entries.into_iter().flatten().collect(),
     };
     Ok(Graph { memo: codec::encode(&memo), pins: origin.pins(), ..graph })
+}
+
+fn known(rows: &RecordBatch) -> Result<Entry, Error> {
+    Ok((ipc::encode_schema(rows.schema_ref())?, Vec::new(), Rows::Known(ipc::encode(rows)?.into())))
 }
 
 impl Compiler {
@@ -101,12 +120,41 @@ impl Compiler {
             (Cutter::new(&mut self.graph, &self.ring), Vec::new(), Vec::new());
         for (number, delivery @ Delivery { rowset, .. }) in &deliveries {
             let plan = &plans[&rowset.id];
-            let is_written = is_detached || !delivery.targets().is_empty();
+            let is_written = is_detached || !delivery.is_only_shown();
             let stage = cutter.add_shared(
                 plan,
                 if is_written && partitions(plan) == 1 { runs } else { Sink::Plain },
             );
-            stages.push(stage.map_err(|error| rowset.place.with(error))?);
+            let stage = stage.map_err(|error| rowset.place.with(error))?;
+            stages.push((
+                stage,
+                match &delivery.purpose {
+                    Purpose::Dataframe(new) if new.partition_by.is_empty() => {
+                        let (schema, parquet) = (
+                            ipc::encode_schema(&plan.schema())?,
+                            Outputter::Format(Format::Parquet),
+                        );
+                        add_writers(
+                            cutter.graph,
+                            stage,
+                            &schema,
+                            &new.definition.name,
+                            Some(&parquet),
+                        )
+                    }
+                    Purpose::Dataframe(new) => {
+                        let writers = self.session.partitions_of(rowset);
+                        add_partition_writers(
+                            &mut cutter,
+                            plan,
+                            &new.definition.name,
+                            &new.partition_by,
+                            writers,
+                        )?
+                    }
+                    _ => Vec::new(),
+                },
+            ));
             for target in delivery.targets().iter().filter(|it| !it.partition_by.is_empty()) {
                 add_folder_writers(
                     &mut cutter,
@@ -117,10 +165,18 @@ impl Compiler {
                 )?;
             }
         }
-        for ((number, delivery), stage) in deliveries.into_iter().zip(stages) {
+        for ((number, Delivery { rowset, purpose }), (stage, parts)) in
+            deliveries.into_iter().zip(stages)
+        {
             entries.push((
                 number,
-                self.deliver(stage, &plans[&delivery.rowset.id], delivery.targets()).await?,
+                match purpose {
+                    Purpose::Rows(targets) => {
+                        self.deliver(stage, &plans[&rowset.id], targets).await?
+                    }
+                    Purpose::Dataframe(new) => self.add_dataframe(new, parts).await?,
+                    _ => continue,
+                },
             ));
         }
         Ok(entries)
@@ -155,6 +211,18 @@ impl Compiler {
         Ok((schema, paths, rows))
     }
 
+    async fn add_dataframe(
+        &mut self,
+        new: &NewDataframe,
+        parts: Vec<StageId>,
+    ) -> Result<Entry, Error> {
+        let path = catalog::path_of(&new.definition.name)?;
+        let (intent, _) = self.origin.store.files().intend(&path).await?;
+        let (label, condition) = (codec::encode(&new.definition), Some(new.condition));
+        self.graph.outputs.push(Output { label, condition, ..Output::new(path, intent, parts) });
+        Ok((new.definition.schema.clone(), Vec::new(), Rows::Gone))
+    }
+
     async fn add_output(
         &mut self,
         rows: StageId,
@@ -163,9 +231,9 @@ impl Compiler {
         outputter: Option<&Outputter>,
     ) -> Result<(), Error> {
         let (intent, _) = self.origin.store.files().intend(&path).await?;
-        let parts = add_writers(&mut self.graph, rows, schema, &path, outputter);
+        let parts = add_writers(&mut self.graph, rows, schema, path.as_str(), outputter);
         let ttl = outputter.is_none().then_some(self.ring.settings.job_retention);
-        self.graph.outputs.push(Output { path, intent, ttl, parts });
+        self.graph.outputs.push(Output { ttl, ..Output::new(path, intent, parts) });
         Ok(())
     }
 
@@ -212,17 +280,4 @@ fn keep_to(graph: &mut Graph, able: &BTreeSet<NodeId>) {
             vertex.near.extend(able);
         }
     }
-}
-
-/// The script's first words, without its comment lines and its Lua.
-fn title(text: &str) -> String {
-    let sql = script::without_lua(text.trim_start_matches('\u{feff}'));
-    let lines = sql.lines().filter(|line| !line.trim_start().starts_with("--"));
-    let mut chars = lines
-        .flat_map(str::split_whitespace)
-        .skip_while(|word| *word == ";")
-        .flat_map(|word| " ".chars().chain(word.chars()))
-        .skip(1);
-    let title: String = chars.by_ref().take(TITLE_CHARS).collect();
-    title + chars.next().map_or("", |_| "…")
 }

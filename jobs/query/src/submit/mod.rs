@@ -1,16 +1,20 @@
 //! A script, from its text to its answer.
 
+mod change;
 mod compile;
+mod define;
 mod explain;
 mod prepare;
+mod run;
 mod tables;
+mod title;
 
 use std::{path::PathBuf, sync::Arc};
 
 use arrow::array::ArrayRef;
 use bytes::Bytes;
-use dunlin_dag::{Failure, Job, JobId, threads};
-use dunlin_placement::{FilePath, Grant, Store};
+use dunlin_dag::{Failure, Job, threads};
+use dunlin_placement::{FilePath, Grant};
 use serde::{Deserialize, Serialize};
 
 use self::explain::Explanation;
@@ -20,6 +24,7 @@ pub use self::{
 };
 use crate::{
     Error,
+    catalog::Catalog,
     extract::{Part, Scan},
     source::Origin,
 };
@@ -34,14 +39,25 @@ pub struct Request {
     pub earlier: Option<Vec<String>>,
 }
 
-/// The files that a script reads, as its submitter has found them.
+/// What a script's submitter knows beside what its last job will tell.
 #[derive(Default)]
-pub struct Inputs(Option<Arc<Origin>>);
+pub struct Inputs {
+    origin: Option<Arc<Origin>>,
+    /// Of the statements that have been carried out.
+    settled: Tables,
+}
+
+/// A script whose statements have been carried out, but for what its last job computes.
+pub struct Started {
+    /// `None` if nothing is left to compute.
+    pub job: Option<Job>,
+    pub inputs: Inputs,
+}
 
 impl Inputs {
     /// Says more of `failure` than a vertex could, where it can.
     pub async fn explain(&self, failure: Failure) -> Failure {
-        match &self.0 {
+        match &self.origin {
             Some(origin) => origin.explain(failure).await,
             None => failure,
         }
@@ -74,15 +90,11 @@ enum Rows {
 /// Plans a script here, on snapshots of its inputs, and starts it on the swarm. With `folder` its
 /// files are this machine's, and the nodes must have been told the same.
 pub async fn submit(
-    store: &Store,
+    catalog: &Arc<Catalog>,
     request: Request,
     folder: Option<PathBuf>,
     is_detached: bool,
-) -> Result<(Job, Inputs), Error> {
-    let (id, origin) = (
-        JobId(store.rpc().env.random()),
-        Arc::new(Origin::new(store.clone(), folder, request.grant.clone())),
-    );
-    let graph = threads::run(compile::compile(origin.clone(), id, request, is_detached)).await??;
-    Ok((Job::submit(store, id, graph).await?, Inputs(Some(origin))))
+) -> Result<Started, Error> {
+    let origin = Arc::new(Origin::new(catalog, folder, request.grant.clone()));
+    threads::run(run::run(origin, request, is_detached)).await?
 }

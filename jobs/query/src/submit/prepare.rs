@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Schema, SchemaRef};
 use dunlin_dag::threads;
-use dunlin_placement::Store;
 
 use super::{Request, compile::description, explain::Explanation};
 use crate::{
     Error,
-    bind::{self, Purpose, Unbound},
-    script::Text,
+    bind::{Binder, Bound, Purpose, Scope, Unbound},
+    catalog::Catalog,
+    script::{Role, Text},
     source::Origin,
 };
 
@@ -19,45 +19,58 @@ pub struct Prepared {
     pub schema: SchemaRef,
     /// The types that `$1`, `$2`… are compared with, or else text.
     pub parameters: Vec<DataType>,
-    pub has_outputs: bool,
+    /// Whether it writes a file or changes a table.
+    pub has_effects: bool,
 }
 
-/// The request need not give values to its variables.
-pub async fn prepare(store: &Store, request: Request) -> Result<Prepared, Error> {
-    let origin = Arc::new(Origin::new(store.clone(), None, request.grant.clone()));
+/// The request need not give values to its variables. Nothing is changed.
+pub async fn prepare(catalog: &Arc<Catalog>, request: Request) -> Result<Prepared, Error> {
+    let origin = Arc::new(Origin::new(catalog, None, request.grant.clone()));
     threads::run(async move {
         let text = Text::new(&request.text, None);
         let outline = text.outline().map_err(|mistake| text.blame(mistake))?;
         let lacks_values = request.params.is_empty() && outline.has_variables();
-        let mut parameters = vec![DataType::Utf8; outline.placeholders];
-        let (mut schema, mut has_outputs) = (Schema::empty().into(), false);
-        match bind::bind(
-            origin,
-            request,
-            if lacks_values { Unbound::Kept } else { Unbound::Refused },
-        )
-        .await
+        let roles: Vec<_> = outline.statements.iter().map(|it| Role::of(it)).collect();
+        let defines = roles.iter().any(|it| matches!(it, Role::Definition | Role::Registration));
+        let mut prepared = Prepared {
+            schema: Schema::empty().into(),
+            parameters: vec![DataType::Utf8; outline.placeholders],
+            has_effects: roles.iter().any(|it| *it != Role::Other),
+        };
+        match bind(origin, request, if lacks_values { Unbound::Kept } else { Unbound::Refused })
+            .await
         {
             Ok(bound) => {
                 for (known, parameter) in
-                    (1..).map(|n| bound.types.get(&format!("${n}"))).zip(&mut parameters)
+                    (1..).map(|n| bound.types.get(&format!("${n}"))).zip(&mut prepared.parameters)
                 {
                     known.inspect(|&known| parameter.clone_from(known));
                 }
-                has_outputs = bound.deliveries.iter().any(|it| !it.targets().is_empty());
                 if let Some(last) = bound.deliveries.last() {
-                    schema = match last.purpose {
-                        Purpose::Rows(_) => last.rowset.schema.clone(),
+                    prepared.schema = match last.purpose {
                         Purpose::Explain { .. } => Explanation::schema().into(),
                         Purpose::Describe => description(&last.rowset)?.schema(),
+                        _ => last.rowset.schema.clone(),
                     };
                 }
             }
-            // Such as a path that is a parameter. If it is a mistake, running it will say so.
-            Err(Error::Script(_) | Error::Failed(_)) if lacks_values => {}
+            // Such as a path that is a parameter, or a table that is yet to be made. If it is a
+            // mistake, running it will say so.
+            Err(Error::Script(_) | Error::Failed(_)) if lacks_values || defines => {}
             Err(error) => return Err(error),
         }
-        Ok(Prepared { schema, parameters, has_outputs })
+        Ok(prepared)
     })
     .await?
+}
+
+async fn bind(origin: Arc<Origin>, request: Request, unbound: Unbound) -> Result<Bound, Error> {
+    let mut binder = Binder::new(origin);
+    let (mut scope, statements) = Scope::open(&mut binder, request, unbound).await?;
+    for tokens in statements {
+        if matches!(Role::of(&tokens), Role::Change | Role::Output | Role::Other) {
+            scope.bind(tokens).await?;
+        }
+    }
+    scope.finish(true)
 }

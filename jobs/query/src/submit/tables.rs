@@ -1,8 +1,11 @@
 //! The rows of a script that has succeeded.
 
-use std::io;
+use std::{io, sync::Arc};
 
-use arrow::{array::RecordBatch, datatypes::SchemaRef};
+use arrow::{
+    array::{Int64Array, RecordBatch},
+    datatypes::SchemaRef,
+};
 use bytes::Bytes;
 use dunlin_dag::{Job, Report};
 use dunlin_gossip::codec;
@@ -20,28 +23,86 @@ use crate::{
     extract::{Reader, findings::Findings},
     host::Host,
     ipc,
+    source::Origin,
 };
 
 const BATCH_ROWS: usize = 8192;
 
 /// The rows of one query of a script.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Rowset {
     pub schema: SchemaRef,
     /// The files that they were written to.
     pub outputs: Vec<FilePath>,
-    rows: Rows,
+    whence: Whence,
 }
 
+#[derive(Clone)]
+enum Whence {
+    /// With the job, unless that is the script's last.
+    Job(Rows, Option<Arc<(Job, Report)>>),
+    Held(Vec<RecordBatch>),
+}
+
+#[derive(Clone, Default)]
 pub struct Tables {
     /// Those that were output, and the last, as far as this peer can read them.
     pub rowsets: Vec<Rowset>,
     pub warnings: Vec<String>,
+    /// How many rows were inserted, updated or deleted, if any statement could.
+    pub changed_rows: Option<u64>,
 }
 
 impl Tables {
-    /// It also stores what the job has learned of `inputs`.
-    pub async fn of(job: &Job, report: &Report, inputs: &Inputs) -> Result<Self, Error> {
+    /// Of a whole script, whose `last` job has succeeded if it has one.
+    pub async fn of(last: Option<(&Job, &Report)>, inputs: &Inputs) -> Result<Self, Error> {
+        let mut all = inputs.settled.clone();
+        if let Some((job, report)) = last {
+            all.add(Self::of_job(job, report, inputs.origin.as_deref()).await?);
+        }
+        if let Some(count) = all.changed_rows.filter(|_| all.rowsets.is_empty()) {
+            let count = RecordBatch::try_from_iter([(
+                "count",
+                Arc::new(Int64Array::from(vec![count as i64])) as _,
+            )])?;
+            all.add_held(count.schema(), vec![count]);
+        }
+        Ok(all)
+    }
+
+    pub(super) fn add(&mut self, later: Self) {
+        self.rowsets.retain(|it| later.rowsets.is_empty() || !it.outputs.is_empty());
+        self.rowsets.extend(later.rowsets);
+        self.warn(later.warnings);
+    }
+
+    pub(super) fn warn(&mut self, warnings: Vec<String>) {
+        for warning in warnings {
+            self.warnings.extend((!self.warnings.contains(&warning)).then_some(warning));
+        }
+    }
+
+    pub(super) fn add_held(&mut self, schema: SchemaRef, batches: Vec<RecordBatch>) {
+        let rowset = Rowset { schema, outputs: Vec::new(), whence: Whence::Held(batches) };
+        self.add(Self { rowsets: vec![rowset], ..Self::default() });
+    }
+
+    /// Its rowsets keep `job` from letting go of their rows.
+    pub(super) fn holding(mut self, job: &Arc<(Job, Report)>) -> Self {
+        for rowset in &mut self.rowsets {
+            if let Whence::Job(_, own) = &mut rowset.whence {
+                *own = Some(job.clone());
+            }
+        }
+        self
+    }
+
+    /// It also stores what the job has learned of its inputs.
+    pub(super) async fn of_job(
+        job: &Job,
+        report: &Report,
+        origin: Option<&Origin>,
+    ) -> Result<Self, Error> {
         // A job that is no script has no memo.
         let Memo { mut warnings, mut rowsets } =
             if report.memo.is_empty() { Memo::default() } else { codec::decode(&report.memo)? };
@@ -62,7 +123,7 @@ impl Tables {
                 .into_iter()
                 .for_each(|(_, outputs, _)| outputs.push(path.clone()));
         }
-        if let Some(origin) = &inputs.0 {
+        if let Some(origin) = origin {
             origin.notebook.close(findings.zones, origin.store.files()).await;
         }
 
@@ -72,11 +133,15 @@ impl Tables {
             Rows::Gone => false,
         };
         let rowset = |(schema, outputs, rows): (Bytes, _, _)| {
-            Ok(Rowset { schema: ipc::decode_schema(&schema)?, outputs, rows })
+            Ok(Rowset {
+                schema: ipc::decode_schema(&schema)?,
+                outputs,
+                whence: Whence::Job(rows, None),
+            })
         };
         let rowsets =
             rowsets.into_iter().filter(can_read).map(rowset).collect::<Result<_, Error>>()?;
-        Ok(Self { rowsets, warnings })
+        Ok(Self { rowsets, warnings, changed_rows: None })
     }
 }
 
@@ -85,10 +150,15 @@ impl Rowset {
     pub fn batches(
         &self,
         store: &Store,
-        job: &Job,
-        report: &Report,
+        last: Option<(&Job, &Report)>,
     ) -> BoxStream<'static, Result<RecordBatch, Error>> {
-        match &self.rows {
+        let (rows, (job, report)) = match (&self.whence, last) {
+            (Whence::Held(batches), _) => return stream::iter(batches.clone()).map(Ok).boxed(),
+            (Whence::Job(rows, Some(own)), _) => (rows, (&own.0, &own.1)),
+            (Whence::Job(rows, None), Some(last)) => (rows, last),
+            (Whence::Job(..), None) => return stream::empty().boxed(),
+        };
+        match rows {
             Rows::Result(number) => ipc::batches(job.result(*number)).boxed(),
             Rows::Kept(path) => {
                 ipc::batches(kept(store.files().clone(), path.clone()).try_flatten_stream()).boxed()

@@ -2,6 +2,7 @@
 
 mod execute;
 mod inputs;
+mod parquet;
 mod rations;
 mod sieve;
 mod sink;
@@ -52,6 +53,11 @@ pub enum Code {
         outputter: Outputter,
     },
     WriteFolders(Folders),
+    /// Writes a part of a Parquet file in which no row group has two values of the key.
+    WritePartitions {
+        schema: Bytes,
+        keys: Vec<usize>,
+    },
     /// Ends a Parquet file, whose parts have sent their own footers.
     WriteFooter,
     /// Stores its input's messages, each after its length as a `u32`, for a reader who comes later.
@@ -85,6 +91,7 @@ impl SqlProgram {
             .with_temp_file_path(&facilities.scratch)
             .with_max_temp_directory_size(u64::MAX);
         Abilities::serve(store, &facilities);
+        crate::outside::folder::serve(store, &facilities.allowed_folders);
         Ok(Self { runtime: runtime.build_arc()?, facilities: facilities.into() })
     }
 
@@ -100,7 +107,11 @@ impl SqlProgram {
                 )
             }
             Code::WriteFolders(folders) => product.files = folders.write(&context, &host).await?,
-            Code::WriteFooter => product.output = Some(write::footer(&context).await?),
+            Code::WritePartitions { schema, keys } => {
+                product.output =
+                    Some(parquet::part(&context, ipc::decode_schema(&schema)?, &keys).await?)
+            }
+            Code::WriteFooter => product.output = Some(parquet::footer(&context).await?),
             Code::Keep => product.output = Some(write::messages(&context).await?),
         }
         Ok(product)

@@ -181,15 +181,17 @@ impl Runner {
             let printed = if self.json {
                 print::json(&serde_json::json!({ "id": id }))
             } else {
-                print::line(id)
+                print::line(id.unwrap_or_default())
             };
             return printed.map(|()| Shown::default());
         }
         let job = unless_interrupted(async { Ok(self.peer.run(script).await?) }).await?;
         let id = job.id();
-        print::note(format!("job {id}"));
+        id.iter().for_each(|id| print::note(format!("job {id}")));
         let answer = match unless_interrupted(jobs::wait(job)).await {
-            Err(error) if matches!(error.downcast_ref(), Some(Failure::Interrupted)) => {
+            Err(error)
+                if let (Some(Failure::Interrupted), Some(id)) = (error.downcast_ref(), id) =>
+            {
                 return unless_interrupted(jobs::cancel(&self.peer, &id)).await.and(Err(error));
             }
             answer => answer?,

@@ -1,8 +1,10 @@
-//! What drivers ask before they query. Files are named by their paths, so there are no tables to
-//! list, and no keys.
+//! What drivers ask before they query. Files are named by their paths, so only the catalog's tables
+//! are listed.
+
+use std::sync::Arc;
 
 use arrow::{
-    array::RecordBatch,
+    array::{ArrayRef, Int32Array, RecordBatch, StringArray},
     datatypes::{DataType, Field, Schema},
 };
 use arrow_flight::{
@@ -14,30 +16,33 @@ use arrow_flight::{
         *,
     },
 };
+use dunlin_query::{CATALOG, SCHEMA, Table};
 use futures::{StreamExt, TryStreamExt, stream};
 use tonic::{Response, Status};
 
-use super::{Data, Reply, statement};
-
-const CATALOG: &str = "dunlin";
-const SCHEMA: &str = "public";
+use super::{Data, Reply, statement, status};
+use crate::{Peer, error::Doing};
 
 pub trait Question: ProstMessageExt + Clone {
-    fn answer(self) -> Result<RecordBatch>;
+    const IS_ABOUT_TABLES: bool = false;
+
+    fn answer(self, tables: &[Arc<Table>]) -> Result<RecordBatch>;
 }
 
 pub fn info(question: impl Question, descriptor: FlightDescriptor) -> Reply<FlightInfo> {
-    statement::info(question.clone().answer()?.schema_ref(), question, descriptor)
+    statement::info(question.clone().answer(&[])?.schema_ref(), question, descriptor)
 }
 
-pub fn data(question: impl Question) -> Reply<Data> {
-    let batch = question.answer()?;
+pub async fn data<Q: Question>(question: Q, peer: &Peer) -> Reply<Data> {
+    let tables =
+        if Q::IS_ABOUT_TABLES { peer.catalog.list(&peer.grant).await } else { Ok(Vec::new()) };
+    let batch = question.answer(&tables.doing("list the tables").map_err(status)?)?;
     let encoder = FlightDataEncoderBuilder::new().with_schema(batch.schema());
     Ok(Response::new(encoder.build(stream::iter([Ok(batch)])).map_err(Status::from).boxed()))
 }
 
 impl Question for CommandGetSqlInfo {
-    fn answer(self) -> Result<RecordBatch> {
+    fn answer(self, _: &[Arc<Table>]) -> Result<RecordBatch> {
         let mut facts = SqlInfoDataBuilder::new();
         facts.append(SqlInfo::FlightSqlServerName, "Dunlin");
         facts.append(SqlInfo::FlightSqlServerVersion, env!("CARGO_PKG_VERSION"));
@@ -49,7 +54,7 @@ impl Question for CommandGetSqlInfo {
         facts.append(SqlInfo::FlightSqlServerCancel, false);
         facts.append(SqlInfo::SqlDdlCatalog, false);
         facts.append(SqlInfo::SqlDdlSchema, false);
-        facts.append(SqlInfo::SqlDdlTable, false);
+        facts.append(SqlInfo::SqlDdlTable, true);
         facts.append(SqlInfo::SqlIdentifierQuoteChar, "\"");
         facts.append(
             SqlInfo::SqlIdentifierCase,
@@ -63,7 +68,7 @@ impl Question for CommandGetSqlInfo {
 }
 
 impl Question for CommandGetXdbcTypeInfo {
-    fn answer(self) -> Result<RecordBatch> {
+    fn answer(self, _: &[Arc<Table>]) -> Result<RecordBatch> {
         use XdbcDataType::*;
         let mut types = XdbcTypeInfoDataBuilder::new();
         for (name, data_type, prefix) in [
@@ -98,7 +103,7 @@ impl Question for CommandGetXdbcTypeInfo {
 }
 
 impl Question for CommandGetCatalogs {
-    fn answer(self) -> Result<RecordBatch> {
+    fn answer(self, _: &[Arc<Table>]) -> Result<RecordBatch> {
         let mut catalogs = self.into_builder();
         catalogs.append(CATALOG);
         catalogs.build()
@@ -106,7 +111,7 @@ impl Question for CommandGetCatalogs {
 }
 
 impl Question for CommandGetDbSchemas {
-    fn answer(self) -> Result<RecordBatch> {
+    fn answer(self, _: &[Arc<Table>]) -> Result<RecordBatch> {
         let mut schemas = self.into_builder();
         schemas.append(CATALOG, SCHEMA);
         schemas.build()
@@ -114,13 +119,25 @@ impl Question for CommandGetDbSchemas {
 }
 
 impl Question for CommandGetTables {
-    fn answer(self) -> Result<RecordBatch> {
-        self.into_builder().build()
+    const IS_ABOUT_TABLES: bool = true;
+
+    fn answer(self, tables: &[Arc<Table>]) -> Result<RecordBatch> {
+        let mut listed = self.into_builder();
+        for table in tables {
+            listed.append(
+                CATALOG,
+                SCHEMA,
+                &table.name,
+                "TABLE",
+                &statement::portable_schema(&table.schema),
+            )?;
+        }
+        listed.build()
     }
 }
 
 impl Question for CommandGetTableTypes {
-    fn answer(self) -> Result<RecordBatch> {
+    fn answer(self, _: &[Arc<Table>]) -> Result<RecordBatch> {
         let mut types = self.into_builder();
         types.append("TABLE");
         types.build()
@@ -148,25 +165,44 @@ const FOREIGN_KEYS: &str = "pk_catalog_name? pk_db_schema_name? pk_table_name pk
     pk_key_name? update_rule delete_rule";
 
 impl Question for CommandGetPrimaryKeys {
-    fn answer(self) -> Result<RecordBatch> {
-        no_rows("catalog_name? db_schema_name? table_name column_name key_name? key_sequence")
+    const IS_ABOUT_TABLES: bool = true;
+
+    fn answer(self, tables: &[Arc<Table>]) -> Result<RecordBatch> {
+        let schema =
+            no_rows("catalog_name? db_schema_name? table_name column_name key_name? key_sequence")?
+                .schema();
+        let is_here = self.catalog.is_none_or(|it| it == CATALOG)
+            && self.db_schema.is_none_or(|it| it == SCHEMA);
+        let table =
+            tables.iter().find(|it| is_here && it.name.to_lowercase() == self.table.to_lowercase());
+        let (name, key) = table.map(|it| (it.name.as_str(), it.primary_key())).unwrap_or_default();
+        let repeated = |text| Arc::new(StringArray::from(vec![text; key.len()])) as ArrayRef;
+        let columns = vec![
+            repeated(Some(CATALOG)),
+            repeated(Some(SCHEMA)),
+            repeated(Some(name)),
+            Arc::new(StringArray::from_iter_values(&key)),
+            repeated(None),
+            Arc::new(Int32Array::from_iter_values(1..=key.len() as i32)),
+        ];
+        Ok(RecordBatch::try_new(schema, columns)?)
     }
 }
 
 impl Question for CommandGetExportedKeys {
-    fn answer(self) -> Result<RecordBatch> {
+    fn answer(self, _: &[Arc<Table>]) -> Result<RecordBatch> {
         no_rows(FOREIGN_KEYS)
     }
 }
 
 impl Question for CommandGetImportedKeys {
-    fn answer(self) -> Result<RecordBatch> {
+    fn answer(self, _: &[Arc<Table>]) -> Result<RecordBatch> {
         no_rows(FOREIGN_KEYS)
     }
 }
 
 impl Question for CommandGetCrossReference {
-    fn answer(self) -> Result<RecordBatch> {
+    fn answer(self, _: &[Arc<Table>]) -> Result<RecordBatch> {
         no_rows(FOREIGN_KEYS)
     }
 }

@@ -117,7 +117,7 @@ macro_rules! service {
                 }
 
                 async fn $get(&self, command: $command, _: Request<Ticket>) -> Reply<Data> {
-                    metadata::data(command)
+                    metadata::data(command, &self.peer).await
                 }
             )*
             $($calls)*

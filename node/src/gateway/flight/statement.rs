@@ -51,7 +51,7 @@ fn portable(field: &FieldRef) -> FieldRef {
     Field::new(field.name(), data_type, true).into()
 }
 
-fn portable_schema(schema: &Schema) -> SchemaRef {
+pub(super) fn portable_schema(schema: &Schema) -> SchemaRef {
     Schema::new(schema.fields().iter().map(portable).collect::<Vec<_>>()).into()
 }
 
@@ -166,7 +166,7 @@ impl Calls {
         let ticket = TicketStatementQuery { statement_handle: statement.handle() };
         let mut info = info(&portable_schema(&prepared.schema), ticket, descriptor)?;
         // Given a schema, ADBC returns before the script has run, and cancels it with its cursor.
-        if prepared.has_outputs {
+        if prepared.has_effects {
             info.get_mut().schema.clear();
         }
         Ok(info)
@@ -186,9 +186,12 @@ impl Calls {
 
     pub(super) async fn update(&self, statement: Statement) -> Result<i64, Status> {
         let _place = self.turn().await?;
+        let mut count = None;
         for script in statement.scripts().await? {
-            self.run(script).await?;
+            if let Some(changed) = self.run(script).await?.changed_rows() {
+                *count.get_or_insert(0) += changed as i64;
+            }
         }
-        Ok(UNKNOWN_COUNT)
+        Ok(count.unwrap_or(UNKNOWN_COUNT))
     }
 }

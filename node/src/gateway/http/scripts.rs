@@ -173,8 +173,8 @@ async fn deliver(shared: &Arc<Shared>, job: Job, format: Format, place: Place) -
                 None => (encoder.finish().map_err(failed)?, (None, batches)),
             }))
         });
-    let mut response =
-        Response::builder().header(header::CONTENT_TYPE, content_type).header("dunlin-job", id);
+    let response = Response::builder().header(header::CONTENT_TYPE, content_type);
+    let mut response = id.iter().fold(response, |response, id| response.header("dunlin-job", id));
     for warning in warnings.iter().take(MAX_WARNINGS) {
         let short: String = warning.replace('%', "%25").chars().take(MAX_WARNING_CHARS).collect();
         response =
@@ -185,7 +185,7 @@ async fn deliver(shared: &Arc<Shared>, job: Job, format: Format, place: Place) -
 
 /// The first rows, as text to be shown.
 async fn table(
-    job: String,
+    job: Option<String>,
     warnings: Vec<String>,
     schema: SchemaRef,
     mut batches: BoxStream<'_, crate::Result<RecordBatch>>,

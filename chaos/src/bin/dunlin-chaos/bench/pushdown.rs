@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cpu_time::ProcessTime;
 use datafusion::{
     arrow::{
@@ -36,8 +36,10 @@ async fn on_the_nodes(peer: &Peer, last_key: Option<i64>, file_bytes: u64) -> Re
     let filter = last_key.map_or(String::new(), |last| format!("WHERE {KEY} <= {last}"));
     let answer = peer.run(format!("SELECT * FROM '{PATH}' {filter}")).await?.wait().await?;
     let count = async |rows, batch: RecordBatch| Ok(rows + batch.num_rows());
-    let (rows, id) =
-        (answer.rowsets()[0].batches().try_fold(0, count).await?, answer.report().id.clone());
+    let (rows, id) = (
+        answer.rowsets()[0].batches().try_fold(0, count).await?,
+        answer.report().context("it ran no job")?.id.clone(),
+    );
     answer.release().await;
     let report = peer.jobs().report(&id).await?;
     if report.stages.is_empty() {

@@ -52,6 +52,16 @@ impl Footer {
         Self(pieces.filter(|piece| end_of(piece) > offset).collect())
     }
 
+    pub fn within(file: Vec<(u64, Piece)>) -> Self {
+        Self(file)
+    }
+
+    /// What the file's writer has noted under `key`.
+    pub fn value<'a>(footer: &'a ArrowReaderMetadata, key: &str) -> Option<&'a str> {
+        let mut pairs = footer.metadata().file_metadata().key_value_metadata()?.iter();
+        pairs.find(|it| it.key == key)?.value.as_deref()
+    }
+
     pub async fn read(&self, reader: &Reader) -> Result<ArrowReaderMetadata, Error> {
         let last = self.0.last().ok_or_else(|| Error::Failed("it is empty".into()))?;
         CACHE.get_or_insert_async(last, self.fetch(reader, end_of(last))).await

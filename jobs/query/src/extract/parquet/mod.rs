@@ -4,5 +4,4 @@ mod footer;
 mod scan;
 mod shares;
 
-use self::footer::Footer;
-pub use self::{scan::RowGroups, shares::ParquetFile};
+pub use self::{footer::Footer, scan::RowGroups, shares::ParquetFile};

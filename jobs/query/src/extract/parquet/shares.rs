@@ -62,6 +62,10 @@ impl ParquetFile {
         self.metadata.schema().clone()
     }
 
+    pub fn value(&self, key: &str) -> Option<&str> {
+        Footer::value(&self.metadata, key)
+    }
+
     /// The columns by which row groups can be ruled out. The bounds of floats leave out NaN, which
     /// SQL holds to be greater than any number.
     pub fn bounded_columns(&self) -> SchemaRef {

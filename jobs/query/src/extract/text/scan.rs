@@ -4,7 +4,6 @@ use std::{borrow::Cow, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use dunlin_dag::text::{Line, Lines, Split, overrun_steps};
-use dunlin_placement::FilePath;
 use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
@@ -16,7 +15,7 @@ use crate::{
     Error,
     error::excerpt,
     extract::{
-        Scan, Wanted,
+        FileName, Reader, Scan, Wanted,
         findings::{BadLine, Fatal, Tally},
         reader::end_of,
     },
@@ -62,12 +61,13 @@ impl Text {
     pub fn batches(
         self,
         scan: &Scan,
-        path: &FilePath,
+        path: &FileName,
+        reader: Reader,
         Span { split, state, is_front, is_last }: Span,
         wanted: &[Wanted],
         host: &Arc<Host>,
     ) -> Result<BoxStream<'static, Result<Decoded, Error>>, Error> {
-        let (stored, reader) = (split.range(), host.reader(path));
+        let stored = split.range();
         let chunks = reader.read(split.pieces, stored.clone());
         let (own, chunks) = match self.layout.is_streamed() {
             true => (0..u64::MAX, self.layout.stream(chunks)),

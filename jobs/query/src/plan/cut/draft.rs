@@ -58,7 +58,12 @@ impl Draft {
         for (share, (near, work)) in
             std::mem::take(&mut leaf.shares).into_iter().zip(&mut self.vertices[first..])
         {
-            *near = share.holders;
+            // Scans that are joined in place have a vertex together.
+            match near.iter().any(|node| share.holders.contains(node)) {
+                true => near.retain(|node| share.holders.contains(node)),
+                false if near.is_empty() => *near = share.holders,
+                false => {}
+            }
             work.insert(self.scans, share.work);
         }
         (self.scans, self.is_rigid) = (self.scans + 1, true);

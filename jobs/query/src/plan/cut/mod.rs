@@ -71,7 +71,7 @@ struct Shared {
 }
 
 pub struct Cutter<'a> {
-    pub(super) graph: &'a mut Graph,
+    pub graph: &'a mut Graph,
     ring: &'a Ring,
     /// The rowsets that have stages of their own.
     shared: Vec<(Plan, StageId)>,

@@ -19,7 +19,6 @@ use datafusion::{
     execution::SendableRecordBatchStream,
     physical_plan::stream::RecordBatchReceiverStreamBuilder,
 };
-use dunlin_placement::FilePath;
 use futures::TryStreamExt;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};
@@ -30,7 +29,12 @@ use tokio::{
 };
 
 use self::pipes::{RowReader, RowWriter};
-use crate::{Error, extract::Pieces, host::Host};
+use crate::{
+    Error,
+    extract::{FileName, Pieces},
+    host::Host,
+    outside::Site,
+};
 
 const PIPE_BYTES: usize = 64 << 10;
 /// Of what it has written to its standard error, so much of the end is shown.
@@ -52,7 +56,7 @@ pub struct Program {
 /// A file that it finds in its folder.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Resource {
-    pub path: FilePath,
+    pub path: FileName,
     pub pieces: Pieces,
 }
 
@@ -130,7 +134,7 @@ impl Program {
                 .mode(0o700)
                 .open(folder.join(name))
                 .await?;
-            let mut chunks = host.reader(path).read(pieces.clone(), 0..u64::MAX);
+            let mut chunks = host.reader(path, &Site::Script).read(pieces.clone(), 0..u64::MAX);
             while let Some(chunk) = chunks.try_next().await? {
                 file.write_all(&chunk).await?;
             }

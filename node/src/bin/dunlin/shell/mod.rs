@@ -35,8 +35,11 @@ pub async fn run(runner: &Runner) -> Result<()> {
             Err(ReadlineError::Eof) => return Ok(()),
             Err(error) => return Err(error.into()),
         };
-        editor.add_history_entry(text.trim_end())?;
-        history.as_ref().map(|file| editor.append_history(file));
+        // History is saved, and a dataset's credentials must not be.
+        if !["secret_key", "secret_access_key"].iter().any(|it| text.to_lowercase().contains(it)) {
+            editor.add_history_entry(text.trim_end())?;
+            history.as_ref().map(|file| editor.append_history(file));
+        }
         let began = Instant::now();
         match runner.run(runner.script(&text).after(earlier.clone())).await {
             Ok(shown) => {

@@ -1,0 +1,147 @@
+//! The catalog as tables that scripts can read.
+
+use std::sync::{Arc, OnceLock};
+
+use arrow::{
+    array::{ArrayRef, Int64Array, RecordBatch, StringArray},
+    datatypes::{DataType, Field, Schema, SchemaRef},
+};
+use async_trait::async_trait;
+use datafusion::{
+    catalog::{Session, TableProvider},
+    common::internal_datafusion_err,
+    datasource::memory::MemorySourceConfig,
+    error::Result,
+    logical_expr::{Expr, TableType},
+};
+use dunlin_placement::Grant;
+
+use super::{Catalog, Table, triples};
+use crate::{Error, cell::type_name, plan::Plan};
+
+/// Where drivers are told that tables lie. A name may be qualified so.
+pub const CATALOG: &str = "dunlin";
+pub const SCHEMA: &str = "public";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum View {
+    Triples,
+    Schemata,
+    Tables,
+    Columns,
+    KeyColumns,
+}
+
+/// Rows that the submitter has in memory.
+#[derive(Debug)]
+pub struct Held {
+    pub schema: SchemaRef,
+    pub rows: OnceLock<RecordBatch>,
+}
+
+/// A column whose name ends in `position` holds numbers.
+fn batch(names: &str, rows: Vec<Vec<String>>) -> Result<RecordBatch, Error> {
+    let column = |(position, name): (usize, &str)| -> (Field, ArrayRef) {
+        let texts = rows.iter().map(|row| row[position].as_str());
+        match name.ends_with("position") {
+            true => (
+                Field::new(name, DataType::Int64, true),
+                Arc::new(Int64Array::from_iter(texts.map(|it| it.parse().ok()))),
+            ),
+            false => (
+                Field::new(name, DataType::Utf8, true),
+                Arc::new(StringArray::from_iter_values(texts)),
+            ),
+        }
+    };
+    let (fields, columns): (Vec<_>, _) = names.split(' ').enumerate().map(column).unzip();
+    Ok(RecordBatch::try_new(Schema::new(fields).into(), columns)?)
+}
+
+impl View {
+    pub const ALL: [(&str, Self); 5] = [
+        ("catalog.triples", Self::Triples),
+        ("information_schema.schemata", Self::Schemata),
+        ("information_schema.tables", Self::Tables),
+        ("information_schema.columns", Self::Columns),
+        ("information_schema.key_column_usage", Self::KeyColumns),
+    ];
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|(it, _)| it.eq_ignore_ascii_case(name)).map(|(_, view)| view)
+    }
+
+    fn columns(self) -> &'static str {
+        match self {
+            Self::Triples => "relation object1 object2",
+            Self::Schemata => "catalog_name schema_name",
+            Self::Tables => "table_catalog table_schema table_name table_type table_kind table_id",
+            Self::Columns => {
+                "table_catalog table_schema table_name column_name ordinal_position data_type is_nullable"
+            }
+            Self::KeyColumns => {
+                "table_catalog table_schema table_name column_name ordinal_position"
+            }
+        }
+    }
+
+    fn rows_of(self, table: &Table) -> Vec<Vec<String>> {
+        let row = |own: &[&str]| {
+            [CATALOG, SCHEMA, &table.name].iter().chain(own).map(|it| it.to_string()).collect()
+        };
+        let column = |(field, position): (&Arc<Field>, usize)| {
+            let is_nullable = if field.is_nullable() { "YES" } else { "NO" };
+            row(&[field.name(), &position.to_string(), &type_name(field.data_type()), is_nullable])
+        };
+        match self {
+            Self::Columns => table.schema.fields().iter().zip(1..).map(column).collect(),
+            Self::KeyColumns => {
+                let key = table.primary_key().into_iter().zip(1..);
+                key.map(|(name, position): (_, usize)| row(&[&name, &position.to_string()]))
+                    .collect()
+            }
+            _ => vec![row(&["BASE TABLE", table.kind().name(), &table.id.to_string()])],
+        }
+    }
+
+    pub async fn read(self, catalog: &Catalog, grant: &Grant) -> Result<Held, Error> {
+        let rows = match self {
+            Self::Triples => {
+                triples::all(catalog, grant).await?.into_iter().map(Vec::from).collect()
+            }
+            Self::Schemata => vec![vec![CATALOG.into(), SCHEMA.into()]],
+            _ => catalog.list(grant).await?.iter().flat_map(|table| self.rows_of(table)).collect(),
+        };
+        let rows = batch(self.columns(), rows)?;
+        Ok(Held { schema: rows.schema(), rows: rows.into() })
+    }
+}
+
+#[async_trait]
+impl TableProvider for Held {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        _: &dyn Session,
+        projection: Option<&[usize]>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> Result<Plan> {
+        let rows = self
+            .rows
+            .get()
+            .ok_or_else(|| internal_datafusion_err!("rows are read before they are there"))?;
+        Ok(MemorySourceConfig::try_new_exec(
+            &[vec![rows.clone()]],
+            self.schema(),
+            projection.map(<[_]>::to_vec),
+        )?)
+    }
+}
