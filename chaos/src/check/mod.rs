@@ -1,6 +1,7 @@
 //! Judging a history. Each checker is a function of that alone.
 
 mod availability;
+mod bank;
 mod jobs;
 mod model;
 mod order;
@@ -29,14 +30,16 @@ pub enum Guarantee {
     G6,
     G7,
     G8,
+    #[serde(rename = "transactions")]
+    Transactions,
     #[serde(rename = "progress")]
     Progress,
 }
 
 impl Guarantee {
-    pub const ALL: [Self; 9] = {
+    pub const ALL: [Self; 10] = {
         use Guarantee::*;
-        [G1, G2, G3, G4, G5, G6, G7, G8, Progress]
+        [G1, G2, G3, G4, G5, G6, G7, G8, Transactions, Progress]
     };
 
     pub fn promise(self) -> &'static str {
@@ -49,6 +52,7 @@ impl Guarantee {
             Self::G6 => "A stale read is an earlier state, and a deferred append lands",
             Self::G7 => "What is deleted stays deleted and is freed, and nothing else",
             Self::G8 => "An accepted job ends rightly, and publishes once",
+            Self::Transactions => "A transaction is seen whole or not at all, and lands once",
             Self::Progress => "No node crashes, and all work again when the faults end",
         }
     }
@@ -65,8 +69,9 @@ impl Guarantee {
             Self::G4 => (count(&|call| matches!(call.answer, Answer::Found(_))), "reads"),
             Self::G5 => {
                 let jobs = history.jobs.iter().filter(|job| limits.held(job.began, job.ended));
+                let bank = history.bank.iter().filter(|it| limits.held(it.began, it.ended));
                 let calls = count(&|call| limits.held(call.began, call.ended));
-                (calls + jobs.count(), "operations within its limits")
+                (calls + jobs.count() + bank.count(), "operations within its limits")
             }
             Self::G6 => (
                 count(&|call| matches!(call.answer, Answer::Stale(_) | Answer::Deferred { .. })),
@@ -77,6 +82,7 @@ impl Guarantee {
                 "removals",
             ),
             Self::G8 => (history.jobs.len(), "jobs"),
+            Self::Transactions => (history.bank.len(), "transfers and audits"),
             Self::Progress if history.rest.is_none() => (0, "faults that were seen to their end"),
             Self::Progress => (history.faults.len(), "faults"),
         }
@@ -87,6 +93,7 @@ impl fmt::Display for Guarantee {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Progress => f.pad("progress"),
+            Self::Transactions => f.pad("transactions"),
             numbered => f.pad(&format!("{numbered:?}")),
         }
     }
@@ -127,6 +134,7 @@ pub fn check(history: &History) -> Vec<Violation> {
         .chain(progress::check(history))
         .chain(availability::check(history))
         .chain(history.jobs.iter().filter_map(jobs::check))
+        .chain(bank::check(history).take(SHOWN_PER_GUARANTEE))
         .chain(history.rest.iter().flat_map(check_rest))
         .chain(mishaps)
         .collect();

@@ -84,5 +84,15 @@ pub fn check(history: &History) -> Vec<Violation> {
         let flaw = "a job failed while the swarm was within its limits".into();
         Some(violation(flaw, what, job.began, job.ended))
     });
-    history.calls.iter().filter_map(judge).chain(failed_jobs).collect()
+    let failed_banking =
+        history.bank.iter().filter(|it| it.error.is_some() && limits.held(it.began, it.ended));
+    let failed_banking = failed_banking.map(|it| {
+        violation(
+            "a transaction failed while the swarm was within its limits".into(),
+            it.to_string(),
+            it.began,
+            it.ended,
+        )
+    });
+    history.calls.iter().filter_map(judge).chain(failed_jobs).chain(failed_banking).collect()
 }

@@ -1,8 +1,9 @@
 //! All that a run has seen. The checkers and the report need nothing else.
 //!
 //! It is saved as JSON lines. Each is an object with one key, which names its type: `heading`
-//! first, then `call`, `fault`, `job`, `gauge` and `mishap` in any order, and `rest`.
+//! first, then `call`, `fault`, `job`, `banking`, `gauge` and `mishap` in any order, and `rest`.
 
+mod bank;
 mod call;
 mod content;
 mod facts;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 pub use self::{
+    bank::{Banking, Books, Deed},
     call::{Answer, Call, Condition, Disks, Fate, Receipt, Request, Sighting},
     content::Content,
     facts::{Ending, Fault, Gauge, Heading, Job, Rest},
@@ -58,6 +60,7 @@ pub struct History {
     pub calls: Vec<Call>,
     pub faults: Vec<Fault>,
     pub jobs: Vec<Job>,
+    pub bank: Vec<Banking>,
     pub gauges: Vec<Gauge>,
     /// What kept the run from going on, such as a node that panicked.
     pub mishaps: Vec<String>,
@@ -72,6 +75,7 @@ enum Line {
     Call(Call),
     Fault(Fault),
     Job(Job),
+    Banking(Banking),
     Gauge(Gauge),
     Mishap(String),
     Rest(Rest),
@@ -79,7 +83,7 @@ enum Line {
 
 impl History {
     pub fn operations(&self) -> usize {
-        self.calls.len() + self.jobs.len()
+        self.calls.len() + self.jobs.len() + self.bank.len()
     }
 
     pub fn write(&self, mut to: impl Write) -> std::io::Result<()> {
@@ -87,6 +91,7 @@ impl History {
             .chain(self.faults.iter().cloned().map(Line::Fault))
             .chain(self.calls.iter().cloned().map(Line::Call))
             .chain(self.jobs.iter().cloned().map(Line::Job))
+            .chain(self.bank.iter().cloned().map(Line::Banking))
             .chain(self.gauges.iter().copied().map(Line::Gauge))
             .chain(self.mishaps.iter().cloned().map(Line::Mishap))
             .chain(self.rest.clone().map(Line::Rest));
@@ -112,6 +117,7 @@ impl History {
     fn add(history: &mut Option<Self>, line: Line) -> Result<()> {
         if let Line::Call(Call { began, ended, .. })
         | Line::Fault(Fault { began, ended, .. })
+        | Line::Banking(Banking { began, ended, .. })
         | Line::Job(Job { began, ended, .. }) = line
         {
             ensure!(began <= ended, "it ends before it begins");
@@ -126,6 +132,7 @@ impl History {
             (Some(history), Line::Call(call)) => history.calls.push(call),
             (Some(history), Line::Fault(fault)) => history.faults.push(fault),
             (Some(history), Line::Job(job)) => history.jobs.push(job),
+            (Some(history), Line::Banking(banking)) => history.bank.push(banking),
             (Some(history), Line::Gauge(gauge)) => history.gauges.push(gauge),
             (Some(history), Line::Mishap(mishap)) => history.mishaps.push(mishap),
             (Some(history), Line::Rest(rest)) => history.rest = Some(rest),

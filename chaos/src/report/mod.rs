@@ -95,7 +95,7 @@ impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for guarantee in Guarantee::ALL {
             let (verdict, evidence) = self.verdict(guarantee);
-            writeln!(f, "{guarantee:9} {:11} {evidence}", verdict.word())?;
+            writeln!(f, "{guarantee:12} {:11} {evidence}", verdict.word())?;
         }
         writeln!(
             f,

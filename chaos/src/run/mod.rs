@@ -1,5 +1,7 @@
 //! Runs on real processes, driven through the public library.
 
+#[cfg(feature = "query")]
+mod bank;
 mod clock;
 mod disks;
 mod jobs;
@@ -83,15 +85,22 @@ async fn work_and_reckon(
 ) -> Result<()> {
     let connect = async |_| swarm.nodes.client().await.map(|peer| (peer, swarm));
     let callers = try_join_all((0..CALLERS).map(connect)).await?;
+    #[cfg(feature = "query")]
+    let bank = bank::Bank::open(swarm, recorder, plan).await?;
     let clients = Clients::new(recorder, plan.workload, Dice::of(plan.seed, "calls"));
     let (ends, dice) = (Instant::now() + plan.duration, Dice::of(plan.seed, "pauses"));
     let (nemesis, goes_on) = (Nemesis::new(swarm, recorder, plan, ends), || Instant::now() < ends);
 
-    // Beside jobs, one caller is enough to show whether the swarm takes writes.
+    // Beside jobs or the bank, one caller is enough to show whether the swarm takes writes.
     let (working, submitting) = callers.split_at(match plan.workload {
-        Workload::Jobs => 1,
+        Workload::Jobs | Workload::Bank => 1,
         _ => CALLERS - usize::from(plan.has_jobs()),
     });
+    let submitting = if plan.has_jobs() { submitting } else { &[] };
+    let banking = async {
+        #[cfg(feature = "query")]
+        bank.work_while(goes_on).await;
+    };
     let calling = join_all(working.iter().enumerate().map(async |(number, caller)| {
         while goes_on() {
             match number {
@@ -140,8 +149,9 @@ async fn work_and_reckon(
             sleep(GAUGE_EVERY).await;
         }
     };
-    let work =
-        async { anyhow::Ok(futures::join!(calling, submitting, turning, clearing, watching)) };
+    let work = async {
+        anyhow::Ok(futures::join!(calling, submitting, banking, turning, clearing, watching))
+    };
     futures::try_join!(work, nemesis.cause_outages(), nemesis.cause_upheavals())?;
 
     if plan.has(Fault::Kill) {
@@ -151,5 +161,7 @@ async fn work_and_reckon(
     let rest = swarm.rest().await;
     recorder.history().rest = Some(rest);
     tell("reading every file back");
+    #[cfg(feature = "query")]
+    bank.close().await?;
     clients.reckon(&callers).await
 }

@@ -70,6 +70,16 @@ impl Plan {
         cfg!(feature = "query") && matches!(self.workload, Workload::Jobs | Workload::Mixed)
     }
 
+    /// How many clients use the bank.
+    #[cfg(feature = "query")]
+    pub(super) fn tellers(&self) -> usize {
+        match self.workload {
+            Workload::Bank => 5,
+            Workload::Mixed => 1,
+            _ => 0,
+        }
+    }
+
     /// Leaves out what cannot be done, and says so.
     pub fn settle(&mut self) -> Result<Heading> {
         ensure!(
@@ -77,7 +87,8 @@ impl Plan {
             "there is no `dunlin` at {}: build it, or pass --bin",
             self.binary.display()
         );
-        ensure!(self.has_jobs() || self.workload != Workload::Jobs, "this build has no scripts");
+        let needs_scripts = matches!(self.workload, Workload::Jobs | Workload::Bank);
+        ensure!(cfg!(feature = "query") || !needs_scripts, "this build has no scripts");
         self.faults.sort();
         self.faults.dedup();
         let impossible = self.faults.extract_if(.., |fault| fault.obstacle().is_some());
@@ -90,7 +101,7 @@ impl Plan {
             left_out.join("; ")
         );
         if self.workload == Workload::Mixed && !self.has_jobs() {
-            left_out.push("jobs: this build has no scripts".into());
+            left_out.push("jobs and the bank: this build has no scripts".into());
         }
         let Self { nodes, seed, .. } = *self;
         let command = format!(

@@ -35,6 +35,8 @@ pub enum Workload {
     List,
     /// Scripts that write an output, some of them detached
     Jobs,
+    /// Transfers between the rows of a mutable dataframe, and audits of it
+    Bank,
     /// All of those
     #[default]
     Mixed,

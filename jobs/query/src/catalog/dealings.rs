@@ -78,7 +78,8 @@ impl Dealings {
     /// Fails with a conflict if a definition that was remembered is out of date. That of the table
     /// that is written may be left to its commit.
     pub async fn confirm(&self, is_about_to_commit: bool) -> Result<(), Error> {
-        let (hoped, written) = (std::mem::take(&mut self.seen.lock().hoped), self.written());
+        let written = self.written();
+        let hoped = std::mem::take(&mut self.seen.lock().hoped);
         for table in hoped {
             let has_answered = self
                 .transactions

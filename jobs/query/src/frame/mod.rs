@@ -39,10 +39,10 @@ mod transaction;
 mod typed;
 mod upkeep;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use dunlin_gossip::Supervisor;
+use dunlin_gossip::{Supervisor, seam::Timestamp};
 use dunlin_placement::Store;
 use serde::{Deserialize, Serialize};
 
@@ -77,6 +77,28 @@ pub struct Base {
     pub position: Position,
     /// The log is kept from here on, which is at or before `position`.
     pub horizon: Position,
+    /// Where the horizon will go next, and when the log ended there.
+    pub next_horizon: (Position, Timestamp),
+}
+
+impl Base {
+    /// One that keeps no log before itself.
+    pub fn at(position: Position, segments: Vec<Segment>, now: Timestamp) -> Self {
+        Self { segments, position, horizon: position, next_horizon: (position, now) }
+    }
+
+    /// The next one. Its horizon lags, so that a commit whose reply was lost is still recognized
+    /// when it is sent again.
+    pub fn followed_by(&self, position: Position, segments: Vec<Segment>, now: Timestamp) -> Self {
+        const LAG: Duration = Duration::from_secs(30);
+        const MAX_LAG_BYTES: u64 = 8 << 20;
+        let (next, since) = self.next_horizon;
+        // A clock that was wrong then, or is now, must not hold it back for long.
+        match since.until(now) > LAG || since > now || position.0 - self.horizon.0 > MAX_LAG_BYTES {
+            true => Self { horizon: next, ..Self::at(position, segments, now) },
+            false => Self { segments, position, ..self.clone() },
+        }
+    }
 }
 
 /// Lets this node keep dataframes, and look after the catalog.

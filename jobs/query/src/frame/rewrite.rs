@@ -190,12 +190,16 @@ impl Rewrite {
     }
 }
 
-/// Takes all of the log that `table` has into its base, and keeps the log from `horizon` on.
-/// Writers go on meanwhile.
-pub async fn compact(store: &Store, table: Arc<Table>, horizon: Position) -> Result<(), Error> {
+/// Takes all of the log that `table` has into its base, while writers go on. If it `is_quiet`, no
+/// transaction needs that log any more.
+pub async fn compact(store: &Store, table: Arc<Table>, is_quiet: bool) -> Result<(), Error> {
     let (files, position) = (store.files(), table.end());
     let mut rewrite = Rewrite::new(store, table.clone(), position).await?;
-    let label = table.label_with(Base { segments: rewrite.finish().await?, position, horizon });
+    let (segments, now) = (rewrite.finish().await?, store.rpc().env.now());
+    let label = table.label_with(match is_quiet {
+        true => Base::at(position, segments, now),
+        false => table.base()?.followed_by(position, segments, now),
+    });
     let unchanged = Condition::IfLabelled(table.file.labelled);
     match files.relabel(&table.file.path, label, unchanged, Touch::KeepTime).await {
         Err(Cause::WrongVersion { .. } | Cause::NotFound) => {

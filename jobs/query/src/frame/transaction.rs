@@ -214,11 +214,11 @@ impl Transaction {
         };
         if segments.iter().all(|it| is_there(it.pin.path())) {
             let position = Position(current.end().0 + log_bytes);
-            let label = current.label_with(Base {
-                segments: segments.clone(),
+            let label = current.label_with(Base::at(
                 position,
-                horizon: position,
-            });
+                segments.clone(),
+                self.catalog.store.rpc().env.now(),
+            ));
             let (payload, file) = (log.finish().await?.labelled(label, None)?, &current.file);
             match self
                 .catalog

@@ -103,9 +103,9 @@ async fn tend(
     if file.start < base.horizon.0 {
         files.trim_if(&path, base.horizon.0, Condition::IfLabelled(table.file.labelled)).await?;
     } else if file.size - base.position.0 >= worth_it {
-        compact(store, table.clone(), base.position).await?;
+        compact(store, table.clone(), false).await?;
     } else if until_quiet == Some(Duration::ZERO) {
-        compact(store, table.clone(), table.end()).await?;
+        compact(store, table.clone(), true).await?;
     } else if until_abandoned == Some(Duration::ZERO) && mutable.is_loading {
         files.remove_if(&path, Condition::IfVersion(file.version)).await?;
     } else if until_abandoned == Some(Duration::ZERO) && until_quiet.is_none() {

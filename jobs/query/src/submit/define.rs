@@ -43,9 +43,7 @@ impl Run<'_> {
                 self.add_column(&table, field, default).await
             }
             Effect::Drop(table) => self.drop_table(&table).await,
-            Effect::Compact(table) => {
-                frame::compact(&catalog.store, table.clone(), table.base()?.position).await
-            }
+            Effect::Compact(table) => frame::compact(&catalog.store, table, false).await,
         }
     }
 

@@ -17,6 +17,7 @@ macro_rules! files {
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
     let files = files![
         "api.js",
+        "catalog.js",
         "chart.js",
         "dom.js",
         "files.js",

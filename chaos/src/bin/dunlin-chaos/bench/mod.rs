@@ -3,6 +3,8 @@
 mod appends;
 pub mod chart;
 mod client;
+#[cfg(feature = "query")]
+mod dataframes;
 mod figures;
 #[cfg(feature = "query")]
 mod growth;
@@ -68,6 +70,9 @@ pub enum Bench {
     /// Bytes moved, client CPU and time for 1%, 10% and 100% of a table, against filtering at the client
     #[cfg(feature = "query")]
     Pushdown,
+    /// Lookups, updates and scans of a mutable dataframe [count: 1,000 thousand rows, and then 10,000]
+    #[cfg(feature = "query")]
+    Dataframes,
     /// Disk use and read time after small appends, against one put of the same bytes [count: a million]
     Compaction,
     /// Latency of small writes during the repair of a lost node [count: a million KiB on that node]
@@ -107,6 +112,8 @@ pub async fn run(plan: &Plan) -> Result<Figures> {
         Bench::SmallQueries => queries::small(binary).await?.into(),
         #[cfg(feature = "query")]
         Bench::Pushdown => pushdown::measure(binary, scale(1000)).await?.into(),
+        #[cfg(feature = "query")]
+        Bench::Dataframes => dataframes::measure(plan).await?,
         Bench::Compaction => storage::compaction(binary, count(1 << 20)).await?.into(),
         Bench::Repair => storage::repair(binary, count(1 << 20)).await?.into(),
         Bench::Start => storage::start(binary, count(1 << 20)).await?.into(),

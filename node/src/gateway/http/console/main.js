@@ -1,6 +1,7 @@
 // Signing in, and going from page to page. An address is #page/argument.
 
 import { ask, forgetKey, hasKey, keepKey } from "./api.js";
+import { catalog, entry } from "./catalog.js";
 import { colourOf, html, problem, show } from "./dom.js";
 import { file, folder } from "./files.js";
 import { job, jobs } from "./jobs.js";
@@ -12,11 +13,13 @@ const PAGES = new Map([
   ["swarm", [swarm, "swarm"]],
   ["files", [folder, "files"]],
   ["file", [file, "files"]],
+  ["tables", [catalog, "tables"]],
+  ["table", [entry, "tables"]],
   ["query", [query, "query"]],
   ["jobs", [jobs, "jobs"]],
   ["job", [job, "jobs"]],
 ]);
-const TABS = { swarm: "Swarm", files: "Files", query: "Query", jobs: "Jobs" };
+const TABS = { swarm: "Swarm", files: "Files", tables: "Tables", query: "Query", jobs: "Jobs" };
 
 let key = null;
 let leaving = new AbortController();

@@ -38,10 +38,10 @@ async function run() {
   try {
     const answer = await ask("run?format=table", { method: "POST", body: editor.value, signal: running.signal });
     const [rows, seconds] = [counted(answer.rows.length, "row"), ((performance.now() - began) / 1000).toFixed(2)];
-    show(progress, `${answer.truncated ? "The first " : ""}${rows} in ${seconds} s · `, link("job", answer.job, "job ", answer.job));
+    show(progress, `${answer.truncated ? "The first " : ""}${rows} in ${seconds} s`, answer.job && [" · ", link("job", answer.job, "job ", answer.job)]);
     show(result, draw(answer));
   } catch (error) {
-    const stopped = "Stopped. A script that has an OUTPUT goes on until it is cancelled under Jobs.";
+    const stopped = "Stopped. A script that has an OUTPUT goes on until it is cancelled under Jobs, and what it has committed stays.";
     show(progress, running.signal.aborted && stopped);
     show(result, !running.signal.aborted && problem(error));
   }
