@@ -71,6 +71,14 @@ fn a_run_with_every_fault_passes_and_its_history_fails_once_it_is_falsified() {
 }
 
 #[test]
+fn the_benchmark_of_dataframes_gets_right_answers() {
+    let _alone = MACHINE.lock().unwrap_or_else(PoisonError::into_inner);
+    let folder = tempfile::tempdir().unwrap();
+    let ran = chaos(folder.path(), "bench dataframes --count 10 --rounds 1 --json").output();
+    assert_eq!(json(ran.unwrap(), 0)["comparisons"].as_array().map(Vec::len), Some(6));
+}
+
+#[test]
 fn a_run_that_is_interrupted_or_killed_leaves_no_node_behind() {
     for signal in [Signal::INT, Signal::KILL] {
         let folder = tempfile::tempdir().unwrap();

@@ -8,7 +8,7 @@ use std::{fmt, ops::Range};
 
 use anyhow::Result;
 use dunlin::Peer;
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use tempfile::TempDir;
 
 pub use self::tables::{Reference, Rows, Tables};
@@ -20,7 +20,8 @@ const EXTENT_SIZES: [&str; 4] = ["4KiB", "8KiB", "64KiB", "16MiB"];
 pub struct Peers {
     /// The founder first.
     pub nodes: Vec<Peer>,
-    _folder: TempDir,
+    folder: TempDir,
+    settings: Vec<(String, String)>,
 }
 
 impl Peers {
@@ -38,7 +39,23 @@ impl Peers {
         let others = try_join_all((1..nodes).map(join)).await?;
         let nodes: Vec<_> = [founder].into_iter().chain(others).collect();
         try_join_all(nodes.iter().map(Peer::status)).await?;
-        Ok(Self { nodes, _folder: folder })
+        let settings = settings.iter().map(|(key, value)| (key.to_string(), value.to_string()));
+        Ok(Self { nodes, folder, settings: settings.collect() })
+    }
+
+    /// Stops those nodes together, and starts them from their folders.
+    pub async fn restart(&mut self, numbers: &[usize]) -> Result<()> {
+        join_all(numbers.iter().map(|number| self.nodes[*number].clone().stop())).await;
+        for number in numbers {
+            let node = Peer::builder().dir(self.folder.path().join(number.to_string()));
+            self.nodes[*number] = self
+                .settings
+                .iter()
+                .fold(node, |node, (key, value)| node.set(key, value))
+                .start()
+                .await?;
+        }
+        Ok(())
     }
 }
 

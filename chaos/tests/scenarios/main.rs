@@ -5,11 +5,15 @@
 mod availability;
 mod bugs;
 mod collection;
+#[cfg(feature = "query")]
+mod dataframes;
 mod durability;
 mod gossip;
 mod jobs;
 mod joins;
 mod listing;
+#[cfg(feature = "query")]
+mod model;
 mod removal;
 mod repair;
 mod seeds;

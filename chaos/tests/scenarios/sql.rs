@@ -6,12 +6,12 @@ use dunlin::{JobReport, Peer};
 use dunlin_chaos::sql::{Peers, Rows, compare, tpch};
 
 /// The last query's rows, as `a,b;c,d`.
-async fn rows(peer: &Peer, script: &str) -> Result<String> {
+pub async fn rows(peer: &Peer, script: &str) -> Result<String> {
     let Rows(rows) = Rows::of(&peer.run(script).await?.collect().await?)?;
     Ok(rows.iter().map(|row| row.join(",")).collect::<Vec<_>>().join(";"))
 }
 
-async fn report(peer: &Peer, script: &str) -> Result<JobReport> {
+pub async fn report(peer: &Peer, script: &str) -> Result<JobReport> {
     Ok(peer.run(script).await?.wait().await?.report().context("it ran no job")?.clone())
 }
 

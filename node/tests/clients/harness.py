@@ -118,14 +118,14 @@ def flight_client(url, key, **options):
     return dbapi.connect(url, db_kwargs=options, autocommit=True)
 
 
-def flight_command(name, text=b""):
-    """One of Flight SQL's commands, with `text` as its first field."""
+def flight_command(name, text=b"", field_number=1):
+    """One of Flight SQL's commands, with `text` as one of its fields."""
 
     def field(number, value):
         return struct.pack("BB", number << 3 | 2, len(value)) + value
 
     kind = f"type.googleapis.com/arrow.flight.protocol.sql.Command{name}".encode()
-    return flight.FlightDescriptor.for_command(field(1, kind) + field(2, text and field(1, text)))
+    return flight.FlightDescriptor.for_command(field(1, kind) + field(2, text and field(field_number, text)))
 
 
 def body_of(s3, bucket, key, **more):

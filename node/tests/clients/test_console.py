@@ -66,6 +66,7 @@ def test_an_empty_swarm_needs_a_key_and_says_what_to_do(start, page):
     for tab, text in [
         ("Swarm", "Healthy. Any 1 node may fail."),
         ("Files", "no files"),
+        ("Tables", "no tables"),
         ("Query", "Rows will show"),
         ("Jobs", "no jobs"),
     ]:
@@ -92,6 +93,32 @@ def test_names_cells_and_errors_are_always_text(swarm, page):
     run(page, f"SELECT {MARKUP}")
     expect(page.get_by_role("alert")).to_contain_text(MARKUP)
     assert page.title() == "Query · Dunlin"
+
+
+def test_a_table_shows_its_columns_its_triples_and_its_lineage(start, page):
+    swarm = start(nodes=1)
+    swarm.put("/in/a.csv", b"id,day\n1,a\n")
+    swarm.run(
+        "sql",
+        f"""CREATE DATASET raw FROM '/in/*.csv'; CREATE TABLE notes (id BIGINT PRIMARY KEY);
+        CREATE DATAFRAME daily PARTITION BY (day) AS FROM raw JOIN notes USING (id); COPY daily TO '/out';
+        INSERT INTO catalog.triples VALUES ('Note', 'daily', '{MARKUP}')""",
+    )
+    page.goto(swarm.nodes[0]["http"])
+    sign_in(page, swarm.key)
+    go(page, "Tables")
+    expect(page.get_by_role("row")).to_have_count(4)
+    look(page, "tables")
+    go(page, "daily")
+    expect(page.locator(".graph .name")).to_have_count(5)
+    assert set(page.locator(".graph .name").all_text_contents()) == {"daily", "raw", "notes", "/in/*.csv", "/out"}
+    expect(page.locator(".graph .edge")).to_have_count(4)
+    expect(page.get_by_role("cell", name=MARKUP)).to_be_visible()
+    look(page, "table")
+    page.locator(".graph a", has_text="notes").click()
+    expect(page.locator("h1")).to_contain_text("notes")
+    run(page, "SELECT count(*) AS n FROM notes WHERE id = 1")
+    expect(page.get_by_role("cell")).to_have_text(["0"])
 
 
 def test_a_busy_swarm_shows_extents_charts_and_a_job_that_loses_a_node(start, page):

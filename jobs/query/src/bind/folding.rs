@@ -11,7 +11,7 @@ use std::{
 
 use arrow::datatypes::{DataType, Fields};
 use datafusion::sql::sqlparser::ast::{
-    Expr, Ident, ObjectName, ObjectNamePart, TableFactor, VisitorMut,
+    AccessExpr, Expr, Ident, ObjectName, ObjectNamePart, TableFactor, Value, VisitorMut,
 };
 
 use crate::script::Mistake;
@@ -60,6 +60,9 @@ impl Folding {
                 self.note(field.name(), true);
                 self.add_nested(field.data_type());
             }),
+            DataType::Map(entries, _) if let DataType::Struct(pair) = entries.data_type() => {
+                self.add_nested(pair[1].data_type())
+            }
             _ => {}
         }
     }
@@ -117,6 +120,14 @@ impl VisitorMut for Folding {
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Mistake> {
         if let Expr::Function(function) = expr {
             unfold(&mut function.name);
+        } else if let Expr::CompoundFieldAccess { access_chain, .. } = expr {
+            // After a subscript, as in `list[1].name`, DataFusion takes a field's name only as a string.
+            for step in access_chain.iter_mut().skip_while(|it| matches!(it, AccessExpr::Dot(_))) {
+                if let AccessExpr::Dot(Expr::Identifier(name)) = step {
+                    *step =
+                        AccessExpr::Dot(Expr::value(Value::SingleQuotedString(name.value.clone())));
+                }
+            }
         }
         ControlFlow::Continue(())
     }

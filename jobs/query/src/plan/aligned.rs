@@ -5,10 +5,8 @@ use std::sync::Arc;
 
 use datafusion::{
     common::tree_node::{Transformed, TransformedResult, TreeNode},
-    config::ConfigOptions,
     error::Result,
     physical_expr::PhysicalExpr,
-    physical_optimizer::PhysicalOptimizerRule,
     physical_plan::{
         ExecutionPlanProperties, Partitioning,
         coalesce_partitions::CoalescePartitionsExec,
@@ -19,7 +17,7 @@ use datafusion::{
     },
 };
 
-use super::Plan;
+use super::{Plan, broadcast::can_broadcast, leaf::Leaf};
 
 /// Whether rows of `left` and `right` that `join` would match are in partitions of the same number.
 pub fn are_aligned(join: &HashJoinExec, left: &Plan, right: &Plan) -> bool {
@@ -71,7 +69,7 @@ fn mend(plan: &Plan, is_paired: bool) -> Result<Plan> {
         return Ok(mended);
     }
     let deals_anew = plan.is::<RepartitionExec>() || plan.is::<CoalescePartitionsExec>();
-    let is_broadcast = super::broadcast::can_broadcast(plan);
+    let is_broadcast = can_broadcast(plan);
     let is_paired = !deals_anew && (is_paired || plan.children().len() > 1 && !is_broadcast);
     let mend_child = |child: Plan| {
         let mended = mend(&child, is_paired)?;
@@ -80,24 +78,10 @@ fn mend(plan: &Plan, is_paired: bool) -> Result<Plan> {
     plan.clone().map_children(mend_child).data()
 }
 
-/// It runs last, since any later rule would put the shuffles back.
-#[derive(Debug)]
-pub struct AlignedJoins;
-
-impl PhysicalOptimizerRule for AlignedJoins {
-    fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
-        let is_keyed = |it: &Plan| {
-            Ok(it.is::<super::leaf::Leaf>()
-                && matches!(it.output_partitioning(), Partitioning::Hash(..)))
-        };
-        if plan.exists(is_keyed)? { mend(&plan, false) } else { Ok(plan) }
-    }
-
-    fn name(&self) -> &str {
-        "aligned_joins"
-    }
-
-    fn schema_check(&self) -> bool {
-        true
-    }
+/// For a plan that DataFusion is done with, since its rules would put the shuffles back.
+pub fn without_needless_shuffles(plan: Plan) -> Result<Plan> {
+    let is_keyed = |it: &Plan| {
+        Ok(it.is::<Leaf>() && matches!(it.output_partitioning(), Partitioning::Hash(..)))
+    };
+    if plan.exists(is_keyed)? { mend(&plan, false) } else { Ok(plan) }
 }

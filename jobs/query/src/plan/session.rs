@@ -19,8 +19,8 @@ use datafusion::{
 use dunlin_placement::Ring;
 
 use super::{
-    Plan, aligned::AlignedJoins, broadcast::SafeBroadcasts, estimate, join_order::OrderJoins,
-    rowset::Rowset,
+    Plan, aligned::without_needless_shuffles, broadcast::SafeBroadcasts, estimate,
+    join_order::OrderJoins, rowset::Rowset,
 };
 use crate::source::KeysInUse;
 
@@ -33,7 +33,6 @@ pub static BLANK: LazyLock<SessionState> = LazyLock::new(|| {
     logical.insert(after.map_or(logical.len(), |position| position + 1), Arc::new(OrderJoins));
     let after = physical.iter().position(|rule| rule.name() == "join_selection");
     physical.insert(after.map_or(0, |position| position + 1), Arc::new(SafeBroadcasts));
-    physical.push(Arc::new(AlignedJoins));
     SessionStateBuilder::new()
         .with_config(config())
         .with_default_features()
@@ -131,7 +130,8 @@ impl Session {
         self.state.config_mut().options_mut().execution.target_partitions =
             self.partitions_for(bytes);
         self.state.config_mut().set_extension(KeysInUse::of(optimized)?.into());
-        Ok((self.state.query_planner().create_physical_plan(optimized, &self.state).await?, bytes))
+        let plan = self.state.query_planner().create_physical_plan(optimized, &self.state).await?;
+        Ok((without_needless_shuffles(plan)?, bytes))
     }
 
     /// One for a query so small that a single vertex is quickest. Otherwise rather too many than
