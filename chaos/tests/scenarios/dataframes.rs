@@ -245,6 +245,13 @@ async fn statements_take_effect_in_their_order() -> Result<()> {
         DELETE FROM accounts WHERE id = 1; CREATE DATASET old FROM '/before.json'; CREATE DATAFRAME kept AS FROM all;
         SELECT (SELECT count(*) FROM old), (SELECT count(*) FROM kept) AS k; DELETE FROM accounts";
     assert_eq!(rows(peer, &format!("{ACCOUNTS}; {script}")).await?, "2,1");
+    let view = "x = FROM accounts; ALTER TABLE accounts ADD c INT; UPSERT INTO accounts (id) VALUES (1), (2);
+        BEGIN; SELECT count(*) FROM x; UPDATE accounts SET c = 1 WHERE id = 1; COMMIT";
+    assert_eq!(rows(peer, view).await?, "2");
+    let any = "DELETE FROM accounts WHERE id IN (1, 2) AND id <= ANY (SELECT id FROM accounts WHERE id = 2)";
+    assert_eq!(rows(peer, any).await?, "2");
+    let copy = "SELECT 1 AS id; OUTPUT TO '/before.json'; COPY public.old INTO copied; SELECT count(*) FROM copied";
+    assert_eq!(rows(peer, copy).await?, "1");
     // A shell's earlier scripts give names, and are not run again.
     let again = dunlin::Script::new("OUTPUT TO '/n.csv'")
         .after(["INSERT INTO accounts (id) VALUES (9); SELECT count(*) AS n FROM accounts"]);
@@ -257,7 +264,7 @@ async fn statements_take_effect_in_their_order() -> Result<()> {
 async fn a_partitioned_dataframe_is_pruned_and_joined_in_place() -> Result<()> {
     let swarm = Peers::start(4, &[("extent_size", "16KiB")]).await?;
     let peer = &swarm.nodes[0];
-    let source = "SELECT nullif('day ' || value % 12, 'day 0') AS day, value AS id, [value, 1] AS l, {x: {y: value}} AS s, MAP {'k': value} AS m FROM range(6000)";
+    let source = "SELECT nullif('day ' || (value % 12), 'day 0') AS day, value AS id, [value, 1] AS l, {x: {y: value}} AS s, MAP {'k': value} AS m FROM range(6000)";
     let copies = "COPY a INTO b; CREATE DATAFRAME plain AS FROM a; SELECT day, id FROM a; OUTPUT TO '/h.csv' PARTITION BY (day)";
     rows(peer, &format!("CREATE DATAFRAME a PARTITION BY (day) AS {source}; {copies}; CREATE DATASET h FROM '/h.csv' PARTITION BY (day)")).await?;
     assert_eq!(

@@ -44,6 +44,18 @@ impl From<String> for Error {
 }
 
 impl Error {
+    /// For a script that has changed something already, and so is not safe to run again as it is.
+    pub fn after_changes(self) -> Self {
+        const STAY: &str = "the statements before it have taken effect, and stay";
+        match self {
+            Self::Swarm(dunlin_placement::Error::Unavailable(cause)) => {
+                Self::Failed(format!("a statement has failed: {cause}\n  {STAY}"))
+            }
+            Self::Conflict(cause) => Self::Conflict(format!("{cause}\n  {STAY}")),
+            other => other,
+        }
+    }
+
     /// For a reply to another peer.
     pub(crate) fn into_cause(self) -> dunlin_placement::Error {
         match self {

@@ -144,7 +144,14 @@ impl<'a> Rowset<'a> {
     /// Streams the rows from the nodes that computed them. If one of those dies, it goes on after
     /// a rerun, provided that gives the very same rows.
     pub fn batches(&self) -> BoxStream<'a, Result<RecordBatch>> {
-        let Answer { job: Job { peer, job, .. }, script: (_, report), .. } = self.answer;
-        self.rowset.batches(&peer.store, job.as_ref().zip(report.as_ref())).map(public).boxed()
+        let Answer { job: Job { peer, job, .. }, script: (tables, report), .. } = self.answer;
+        let (batches, has_changes) = (
+            self.rowset.batches(&peer.store, job.as_ref().zip(report.as_ref())),
+            tables.has_changes,
+        );
+        batches
+            .map_err(move |error| if has_changes { error.after_changes() } else { error })
+            .map(public)
+            .boxed()
     }
 }

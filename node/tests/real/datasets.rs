@@ -62,6 +62,14 @@ fn one_query_reads_a_dataset_that_lies_half_in_another_s3_server() {
         "{shown}"
     );
 
+    swarm.put("/old/orders/2026-01-30/a b.csv", orders(0));
+    let own_key = swarm.run(&["keys", "create", "reader", "--json"]).json();
+    let mut namesake = swarm.command(&["sql", "CREATE DATASET twin FROM 's3://old/orders/*/*'; SELECT sum(id) FROM (SELECT id FROM twin UNION ALL SELECT id FROM o); DROP DATASET twin"]);
+    let variables = [("AWS_ACCESS_KEY_ID", "access_key"), ("AWS_SECRET_ACCESS_KEY", "secret_key")];
+    namesake.envs(variables.map(|(name, field)| (name, own_key[field].as_str().unwrap())));
+    namesake.env("AWS_ENDPOINT_URL_S3", swarm.text(0, "s3"));
+    assert!(run(namesake, b"").ok().contains("1999000"));
+
     old.kill([0]);
     swarm.sql(by_day).fails(1, "cannot list s3://old/orders/{day}/*");
     swarm
@@ -140,4 +148,16 @@ fn a_dataset_keeps_its_extractor_and_reads_the_files_of_the_day() {
         swarm.rows("DROP DATASET c; DROP DATASET IF EXISTS c; SELECT count(*) FROM '/c/1.csv'"),
         "1"
     );
+}
+
+#[test]
+fn a_script_that_has_changed_something_never_says_that_it_has_not() {
+    let swarm = Swarm::up(3, &[]);
+    swarm.feed(&["put", "-", "/lone.csv", "--copies", "1"], "n\n1\n").ok();
+    let holder =
+        swarm.run(&["stat", "/lone.csv", "--json"]).json()["extents"][0]["nodes"][0].clone();
+    swarm.kill((0..3).filter(|node| swarm.field(*node, "id") == holder));
+    let run = |script| swarm.run(&["sql", "--timeout", "2s", script]);
+    run("FROM '/lone.csv'").fails(4, "nothing was changed");
+    run("CREATE TABLE t (n INT PRIMARY KEY); FROM '/lone.csv'").fails(1, "have taken effect");
 }

@@ -14,7 +14,8 @@ fn every_example_of_the_manual_gives_the_answer_beneath_it() {
             .unwrap()
             .success()
     );
-    let (manual, mut answers) = (fs::read_to_string(format!("{docs}/language.md")).unwrap(), 0);
+    let page = |name| fs::read_to_string(format!("{docs}/{name}.md")).unwrap();
+    let (manual, mut answers) = (page("language") + &page("tables"), 0);
     for block in manual.split("```sql\n").skip(1) {
         let (script, after) = block.split_once("```\n").unwrap();
         let printed = run(

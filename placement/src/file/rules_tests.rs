@@ -261,3 +261,23 @@ fn a_large_label_is_paged_and_outlasts_the_fingerprint() {
     assert_eq!((file.fingerprint, block_on(file.label.bytes(&bench.pages))), (None, Ok(label)));
     assert!(uses.unwrap().iter().any(|(extent, _)| Some(*extent) == file.label.page()));
 }
+
+#[test]
+fn a_label_can_be_swapped_beside_appends_but_not_beside_another_label() {
+    let mut bench = Bench::new();
+    let relabel = |version| {
+        Change::Relabel(Label::default(), Condition::IfLabelled(version), Touch::KeepTime)
+    };
+    let created = bench.make(put(Condition::Always)).unwrap().version;
+    bench.make(append(None)).unwrap();
+    let swapped = bench.make(relabel(created)).unwrap().version;
+    assert!(bench.make(relabel(created)).is_err());
+
+    let (payload, condition) = (payload().labelled("new".into(), None).unwrap(), Condition::Always);
+    let appended = bench.make(Change::Append { payload, condition, name: None, parcel: None });
+    let trim = |version| Change::Trim { before: 1, condition: Condition::IfLabelled(version) };
+    assert!(bench.make(relabel(swapped)).is_err() && bench.make(trim(swapped)).is_err());
+    bench.make(trim(appended.unwrap().version)).unwrap();
+    let file = bench.head.file.as_ref().unwrap();
+    assert_eq!((file.start, block_on(file.label.bytes(&bench.pages))), (1, Ok("new".into())));
+}

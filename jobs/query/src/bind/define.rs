@@ -121,8 +121,14 @@ impl Scope<'_> {
         })
     }
 
+    /// Even if it is still loading.
     async fn existing(&self, name: &Name) -> Result<Option<Arc<Table>>, Error> {
-        Ok(self.binder.origin.tables.catalog.find(unqualified(&name.text)).await?)
+        let (catalog, name) = (&self.binder.origin.tables.catalog, unqualified(&name.text));
+        Ok(if catalog::is_name(name) {
+            catalog.read(&catalog::path_of(name)?).await?
+        } else {
+            None
+        })
     }
 
     async fn to_change(&self, name: &Name) -> Result<Arc<Table>, Error> {
@@ -182,7 +188,14 @@ impl Scope<'_> {
         definition.admit(&origin.grant, Reach::Write)?;
         let condition = match origin.tables.catalog.read(&catalog::path_of(name)?).await? {
             None => Condition::IfAbsent,
-            Some(other) if other.is_loading() => Condition::IfVersion(other.file.summary.version),
+            Some(other) if other.is_loading() => {
+                return Err(self.mistake(
+                    at,
+                    format!(
+                        "another statement is making `{name}`; if that has died, DROP it first"
+                    ),
+                ));
+            }
             Some(_) if creation.may_exist => return Ok(None),
             Some(other) if creation.replaces && other.kind() == kind && kind != Kind::Mutable => {
                 other.admit(&origin.grant, Reach::Write)?;

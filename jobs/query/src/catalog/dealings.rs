@@ -118,16 +118,16 @@ impl Dealings {
         &self,
         table: &Arc<Table>,
     ) -> Result<(Arc<Table>, Position, Vec<Change>), Error> {
-        let mut transaction = self.transaction(table).await?;
+        let basis = self.transactions.lock().await.get(&table.id).and_then(|it| it.basis);
         let known = self.seen.lock().current.get(&table.file.path).cloned();
-        let current = match known.filter(|it| Some(it.end()) >= transaction.basis) {
+        let current = match known.filter(|it| Some(it.end()) >= basis) {
             Some(current) => Some(current),
             None => self.catalog.read(&table.file.path).await?,
         };
         let current = current.filter(|it| it.id == table.id);
         let current = current.ok_or_else(|| format!("`{}` has been dropped", table.name))?;
         self.note(&current);
-        let (basis, own) = transaction.scan(&current)?;
+        let (basis, own) = self.transaction(&current).await?.scan(&current)?;
         Ok((current, basis, own))
     }
 

@@ -193,6 +193,9 @@ impl Rewrite {
 /// Takes all of the log that `table` has into its base, while writers go on. If it `is_quiet`, no
 /// transaction needs that log any more.
 pub async fn compact(store: &Store, table: Arc<Table>, is_quiet: bool) -> Result<(), Error> {
+    if table.is_loading() {
+        return Ok(());
+    }
     let (files, position) = (store.files(), table.end());
     let mut rewrite = Rewrite::new(store, table.clone(), position).await?;
     let (segments, now) = (rewrite.finish().await?, store.rpc().env.now());

@@ -284,8 +284,7 @@ impl Transaction {
     /// is whatever was concluded from them.
     pub async fn abandon(&mut self) -> Result<(), Error> {
         self.discard().await;
-        let has_read_keys = matches!(&self.reads, Reads::Keys(keys) if !keys.is_empty());
-        if self.freshness == Freshness::Hopeful && has_read_keys {
+        if self.freshness == Freshness::Hopeful && self.basis.is_some() {
             return self.propose(Vec::new()).await;
         } else if self.claim.is_some() {
             self.propose(Vec::new()).await.ok();
@@ -335,7 +334,7 @@ impl Attempts {
             {
                 let tries = self.conflicts + 1;
                 return Err(Error::Conflict(format!(
-                    "{cause}, in each of {tries} tries\n  nothing was changed; it is safe to retry"
+                    "{cause}, in each of {tries} tries, and the transaction has changed nothing"
                 )));
             }
             Error::Conflict(_) => self.conflicts += 1,

@@ -77,6 +77,7 @@ pub(super) fn has_subquery(expr: &Expr) -> bool {
             it,
             Expr::ScalarSubquery(_)
                 | Expr::InSubquery(_)
+                | Expr::SetComparison(_)
                 | Expr::Exists(_)
                 | Expr::OuterReferenceColumn(..)
         ))

@@ -21,6 +21,11 @@ pub enum Role {
 
 impl Role {
     pub fn of(tokens: &[TokenWithSpan]) -> Self {
+        let preposition = tokens
+            .iter()
+            .map(|it| &it.token)
+            .take(8)
+            .find(|it| is_word(it, "INTO") || is_word(it, "TO"));
         let mut tokens: Vec<_> = tokens
             .iter()
             .map(|it| &it.token)
@@ -45,7 +50,9 @@ impl Role {
             () if is(first, "CREATE DROP") && is(second, "DATASET MUTABLE DATAFRAME TABLE") => {
                 Self::Definition
             }
-            () if is(first, "ALTER COMPACT") || is(first, "COPY") && is(tokens.get(2), "INTO") => {
+            () if is(first, "ALTER COMPACT")
+                || is(first, "COPY") && is(preposition.as_ref(), "INTO") =>
+            {
                 Self::Definition
             }
             () if is(first, "OUTPUT COPY") => Self::Output,

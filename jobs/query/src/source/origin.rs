@@ -72,8 +72,9 @@ pub struct Origin {
     folder: Option<PathBuf>,
     /// Every file that a script reads is found and opened here, and so under this.
     pub grant: Grant,
-    /// So that a path that is named twice is read as of one moment.
-    opened: Mutex<BTreeMap<FileName, Arc<File>>>,
+    /// So that a path that is named twice is read as of one moment. Each is with its site, encoded,
+    /// since two stores may have objects of one name.
+    opened: Mutex<BTreeMap<(FileName, Bytes), Arc<File>>>,
     pins: Mutex<BTreeSet<Pin>>,
     pub tables: Dealings,
     pub findings: Mutex<Findings>,
@@ -164,7 +165,7 @@ impl Origin {
     pub async fn find_table(&self, table: &Table) -> Result<Found, Error> {
         let path = FileName::from(format!("`{}`", table.name).as_str());
         let file = self.stored(path.clone(), Site::Table, table.file.clone()).await?;
-        self.opened.lock().insert(path.clone(), file.into());
+        self.opened.lock().insert((path.clone(), codec::encode(&Site::Table)), file.into());
         Ok(Found { path, site: Site::Table, bytes: table.file.summary.size, labels: Vec::new() })
     }
 
@@ -259,7 +260,8 @@ impl Origin {
         if let Site::Script = site {
             self.grant.may_read(path.as_str()).map_err(|denied| denied.within(path))?;
         }
-        if let Some(file) = self.opened.lock().get(path) {
+        let name = (path.clone(), codec::encode(site));
+        if let Some(file) = self.opened.lock().get(&name) {
             return Ok(Some(file.clone()));
         }
         let unstored = |site, reader, Outline { pieces, modified }| File {
@@ -287,7 +289,7 @@ impl Origin {
                 unstored(site, reader, outline)
             }),
         };
-        Ok(file.map(|file| self.opened.lock().entry(path.clone()).or_insert(file.into()).clone()))
+        Ok(file.map(|file| self.opened.lock().entry(name).or_insert(file.into()).clone()))
     }
 
     /// Gives a bad line its number, which takes reading the file up to its split.
@@ -297,7 +299,9 @@ impl Origin {
         else {
             return failure;
         };
-        let Some(file) = self.opened.lock().get(&fatal.path).cloned() else { return failure };
+        let alike =
+            Vec::from_iter(self.opened.lock().values().filter(|it| it.path == fatal.path).cloned());
+        let [file] = &alike[..] else { return failure };
         let count = |lines, chunk: Bytes| async move {
             Ok(lines + memchr::memchr_iter(line_end, &chunk).count() as u64)
         };

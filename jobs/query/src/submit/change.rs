@@ -205,6 +205,9 @@ impl Run<'_> {
         let (mut batches, job) = self.rows(rows).await?;
         let (transaction, (met, moved)) =
             (&mut *origin.tables.transaction(table).await?, Default::default());
+        if !transaction.table.is_like(table) {
+            return Err(table.conflict());
+        }
         let (shape, session) = (transaction.shape.clone(), &self.scope.session);
         let mut applying =
             Applying { transaction, session, shape, met, moved, moved_bytes: 0, count: 0 };

@@ -58,7 +58,7 @@ impl Run<'_> {
         };
         origin.tables.start_afresh(None).await;
         if outcome.is_err() {
-            // Only if it is still loading. If this fails, it holds back no other table, and upkeep removes it.
+            // Only if it is still loading. If this fails, DROP or upkeep removes it.
             origin
                 .store
                 .files()

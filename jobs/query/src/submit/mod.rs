@@ -14,7 +14,7 @@ use std::{path::PathBuf, sync::Arc};
 use arrow::array::ArrayRef;
 use bytes::Bytes;
 use dunlin_dag::{Failure, Job, threads};
-use dunlin_placement::{FilePath, Grant};
+use dunlin_placement::{Error as Cause, FilePath, Grant};
 use serde::{Deserialize, Serialize};
 
 use self::explain::Explanation;
@@ -57,9 +57,12 @@ pub struct Started {
 impl Inputs {
     /// Says more of `failure` than a vertex could, where it can.
     pub async fn explain(&self, failure: Failure) -> Failure {
-        match &self.origin {
-            Some(origin) => origin.explain(failure).await,
-            None => failure,
+        match (failure, &self.origin) {
+            (Failure::Swarm(cause @ Cause::Unavailable(_)), _) if self.settled.has_changes => {
+                Failure::Crashed(Error::from(cause).after_changes().to_string())
+            }
+            (failure, Some(origin)) => origin.explain(failure).await,
+            (failure, None) => failure,
         }
     }
 }

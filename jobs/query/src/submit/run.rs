@@ -45,24 +45,21 @@ pub async fn run(
     let (title, (settled, lineage)) = (title(&text, &statements), Default::default());
     let mut run = Run { origin, scope, settled, lineage, is_alone: true, title, is_detached };
 
-    let mut rest = &statements[..];
-    while let Some(first) = rest.first().map(|it| Role::of(it)) {
-        let is_end = |it: &Tokens| {
-            first != Role::Begin || matches!(Role::of(it), Role::Commit | Role::Rollback)
-        };
-        let unit = rest.split_off(..=rest.iter().position(is_end).unwrap_or(0)).unwrap_or_default();
-        // What follows may name the dataframe.
-        let makes_a_table =
-            run.scope.last_delivery().is_some_and(|it| matches!(it.purpose, Purpose::Dataframe(_)));
-        if first.has_effect() || makes_a_table {
-            run.deliver().await?;
-        }
-        run.transact(unit).await?;
-    }
-
+    let outcome = run.statements(&statements).await;
     let Run { origin, scope, mut settled, title, .. } = run;
-    let job =
-        start(&origin, &title, scope.finish(!has_effects)?, &mut settled, is_detached).await?;
+    let last = async {
+        start(
+            &origin,
+            &title,
+            outcome.and_then(|()| scope.finish(!has_effects))?,
+            &mut settled,
+            is_detached,
+        )
+        .await
+    };
+    let job = last
+        .await
+        .map_err(|error| if settled.has_changes { error.after_changes() } else { error })?;
     Ok(Started { job, inputs: Inputs { origin: Some(origin), settled } })
 }
 
@@ -89,6 +86,26 @@ async fn start(
 }
 
 impl Run<'_> {
+    async fn statements(&mut self, mut rest: &[Tokens]) -> Result<(), Error> {
+        while let Some(first) = rest.first().map(|it| Role::of(it)) {
+            let is_end = |it: &Tokens| {
+                first != Role::Begin || matches!(Role::of(it), Role::Commit | Role::Rollback)
+            };
+            let unit =
+                rest.split_off(..=rest.iter().position(is_end).unwrap_or(0)).unwrap_or_default();
+            // What follows may name the dataframe.
+            let makes_a_table = self
+                .scope
+                .last_delivery()
+                .is_some_and(|it| matches!(it.purpose, Purpose::Dataframe(_)));
+            if first.has_effect() || makes_a_table {
+                self.deliver().await?;
+            }
+            self.transact(unit).await?;
+        }
+        Ok(())
+    }
+
     /// Runs a job to its end, if one is needed.
     pub async fn compute(
         &mut self,
@@ -116,7 +133,11 @@ impl Run<'_> {
     /// Runs the queries and outputs that have waited.
     async fn deliver(&mut self) -> Result<(), Error> {
         let bound = self.scope.take_deliveries();
+        let writes =
+            |it: &Delivery| matches!(it.purpose, Purpose::Dataframe(_)) || !it.targets().is_empty();
+        let has_writes = bound.deliveries.iter().any(writes);
         if let Some((tables, _)) = self.compute(bound).await? {
+            self.settled.has_changes |= has_writes;
             self.settled.add(tables);
             self.origin.forget_files();
         }
@@ -148,6 +169,12 @@ impl Run<'_> {
             self.scope.go_back(before.0);
             self.settled = before.1;
         }
+        let is_deferred = self
+            .scope
+            .last_delivery()
+            .is_some_and(|it| matches!(it.purpose, Purpose::Dataframe(_)));
+        let ending = unit.last().map_or(Role::Other, |it| Role::of(it));
+        self.settled.has_changes |= ending.has_effect() && ending != Role::Rollback && !is_deferred;
         for lineage in &self.lineage {
             if let Err(error) = lineage.record(&origin.tables.catalog).await {
                 self.settled.warn(vec![format!(

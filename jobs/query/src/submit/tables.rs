@@ -51,6 +51,8 @@ pub struct Tables {
     pub warnings: Vec<String>,
     /// How many rows were inserted, updated or deleted, if any statement could.
     pub changed_rows: Option<u64>,
+    /// Whether a statement before the last job may have taken effect.
+    pub has_changes: bool,
 }
 
 impl Tables {
@@ -141,7 +143,7 @@ impl Tables {
         };
         let rowsets =
             rowsets.into_iter().filter(can_read).map(rowset).collect::<Result<_, Error>>()?;
-        Ok(Self { rowsets, warnings, changed_rows: None })
+        Ok(Self { rowsets, warnings, ..Self::default() })
     }
 }
 

@@ -187,8 +187,16 @@ impl Calls {
     pub(super) async fn update(&self, statement: Statement) -> Result<i64, Status> {
         let _place = self.turn().await?;
         let mut count = None;
-        for script in statement.scripts().await? {
-            if let Some(changed) = self.run(script).await?.changed_rows() {
+        for (done, script) in statement.scripts().await?.enumerate() {
+            // Not "unavailable", which would invite a retry of them all.
+            let partly = |error: Status| match done {
+                0 => error,
+                _ => Status::unknown(format!(
+                    "{}\n  the first {done} rows of parameters have taken effect",
+                    error.message()
+                )),
+            };
+            if let Some(changed) = self.run(script).await.map_err(partly)?.changed_rows() {
                 *count.get_or_insert(0) += changed as i64;
             }
         }

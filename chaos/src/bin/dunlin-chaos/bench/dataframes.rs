@@ -77,7 +77,7 @@ async fn number(peer: &Peer, script: String) -> Result<i64> {
 impl<'a> Accounts<'a> {
     async fn create(peer: &'a Peer, name: &'static str, rows: i64) -> Result<Self> {
         let columns = format!(
-            "value AS id, value * {SPREAD} % {MODULUS} AS balance, 'owner ' || value % 5000 AS owner"
+            "value AS id, value * {SPREAD} % {MODULUS} AS balance, 'owner ' || (value % 5000) AS owner"
         );
         number(peer, format!("CREATE MUTABLE DATAFRAME {name} PRIMARY KEY (id) AS SELECT {columns} FROM range({rows})")).await?;
         Ok(Self { peer, name, rows, added: RefCell::default() })
