@@ -16,7 +16,7 @@ pub mod text;
 pub use self::{
     examine::{Attribute, Content, Examined, FRONT_BYTES},
     extractor::Extractor,
-    parquet::{Footer, ParquetFile, RowGroups},
+    parquet::{Footer, Pace, ParquetFile, RowGroups},
     part::{Own, Part, Portion, Scan, Stretch, Supply, TableId, Wanted},
     reader::{File, FileName, Pieces, Reader, end_of},
 };

@@ -20,7 +20,7 @@ use super::{
     FileName,
     arrow_ipc::Batches,
     findings::Zone,
-    parquet::RowGroups,
+    parquet::{Pace, RowGroups},
     text::{Decoded, Span, Text},
 };
 use crate::{Error, cell::Spelling, error::excerpt, frame::Merged, host::Host, ipc, outside::Site};
@@ -137,9 +137,13 @@ impl Scan {
                 let range = (!span.is_front || !span.is_last).then(|| span.split.range());
                 (text.batches(self, &path, reader, span, &wanted, host)?, range)
             }
-            Stretch::Parquet(groups) => {
-                (groups.batches(positions, batch_rows, reader).map_err(about.clone()).boxed(), None)
-            }
+            Stretch::Parquet(groups) => (
+                groups
+                    .batches(positions, batch_rows, reader, Pace::Exact)
+                    .map_err(about.clone())
+                    .boxed(),
+                None,
+            ),
             Stretch::Merged(merged) => {
                 (merged.batches(positions, batch_rows, reader).map_err(about.clone()).boxed(), None)
             }

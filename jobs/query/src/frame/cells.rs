@@ -61,6 +61,11 @@ pub fn write(data: &ArrayData, row: usize, to: &mut Vec<u8>) {
     }
 }
 
+/// The number, if `cell` is that of a `long`.
+pub fn as_long(cell: &[u8]) -> Option<i64> {
+    Some(i64::from_be_bytes(cell.strip_prefix(&[PRESENT])?.try_into().ok()?) ^ i64::MIN)
+}
+
 /// Builds an array of cells.
 pub struct Reader {
     data_type: DataType,
@@ -156,7 +161,9 @@ mod tests {
         bytes
     }
 
-    fn structs(rows: &[(i64, String, Option<bool>, Option<Vec<Option<i32>>>)]) -> StructArray {
+    type Row = (i64, String, Option<bool>, Option<Vec<Option<i32>>>);
+
+    fn structs(rows: &[Row]) -> StructArray {
         let columns: [ArrayRef; 4] = [
             Arc::new(Int64Array::from_iter_values(rows.iter().map(|it| it.0))),
             Arc::new(StringArray::from_iter_values(rows.iter().map(|it| &it.1))),
@@ -173,6 +180,7 @@ mod tests {
     fn the_layout_is_fixed() {
         let row = structs(&[(-2, "a\0".into(), None, Some(vec![Some(1), None]))]);
         let expected = "01 017ffffffffffffffe 016100ff0000 00 0101800000010002";
+        assert_eq!(as_long(&cell(row.column(0), 0)), Some(-2));
         assert_eq!(hex::encode(cell(&row, 0)), expected.replace(' ', ""));
     }
 

@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, RecordBatch};
 use bytes::Bytes;
 use dunlin_dag::threads;
 use dunlin_placement::{Error as Cause, Piece, Store};
 use quick_cache::{Weighter, sync::Cache};
 
-use super::{Key, Segment, Shape, log, segment::owner, shape::Cells};
+use super::{Key, Segment, Shape, conform, log, segment::owner, shape::Cells};
 use crate::{Error, catalog::Table, extract::Reader};
 
 const CACHE_BYTES: u64 = 16 << 20;
@@ -19,8 +19,8 @@ const MAX_FOUND_BYTES: usize = 2 << 20;
 #[derive(Clone)]
 struct BySize;
 
-/// A segment's first piece, a row group's number, and how many columns it was given.
-type GroupKey = (Piece, usize, usize);
+/// A segment's first piece, and a row group's number.
+type GroupKey = (Piece, usize);
 
 impl Weighter<GroupKey, RecordBatch> for BySize {
     fn weight(&self, _: &GroupKey, rows: &RecordBatch) -> u64 {
@@ -53,8 +53,18 @@ impl GroupCache {
         let listing = async { segment.first_keys(reader).await.map(Arc::from) };
         let number =
             owner(&self.first_keys.get_or_insert_async(&piece, listing).await?, |it| it, key);
-        let name = (piece, number, shape.schema.fields().len());
-        self.groups.get_or_insert_async(&name, segment.group(number, shape, reader)).await
+        let reading = async {
+            let stored = segment.stored_group(number, reader).await?;
+            // Its keys are searched, and of its other columns only single rows are wanted.
+            let column =
+                |(position, values): (usize, &ArrayRef)| match shape.key.contains(&position) {
+                    true => Ok(("", conform(values, shape.schema.field(position))?)),
+                    false => Ok(("", values.clone())),
+                };
+            let columns = stored.columns().iter().enumerate().map(column);
+            Ok(RecordBatch::try_from_iter(columns.collect::<Result<Vec<_>, Error>>()?)?)
+        };
+        self.groups.get_or_insert_async(&(piece, number), reading).await
     }
 
     /// The rows of the first `keys`. For each, `changed` has what the log says, if it says anything.
@@ -76,9 +86,9 @@ impl GroupCache {
                     (None, Some(segment)) => {
                         let rows = cache.group_of(key, segment, &shape, &reader).await?;
                         let row = shape.key_cells(&rows).find(key, 0, &mut buffer).ok();
-                        row.map(|row| {
-                            Cells::of(rows.columns()).row(row, &mut buffer).to_vec().into()
-                        })
+                        let row =
+                            row.map(|row| shape.of_stored(&rows.slice(row, 1))).transpose()?;
+                        row.map(|row| Cells::of(row.columns()).row(0, &mut buffer).to_vec().into())
                     }
                     (changed, _) => changed.flatten(),
                 };

@@ -23,7 +23,7 @@ use super::{Change, Mutable, Position, Shape, log, shape::Cells};
 use crate::{
     Error,
     catalog::ObjectId,
-    extract::{Pieces, Reader, RowGroups, text::Decoded},
+    extract::{Pace, Pieces, Reader, RowGroups, text::Decoded},
     ipc,
 };
 
@@ -54,20 +54,23 @@ pub struct Merged {
 /// The net changes of a stretch of a log, in order of key.
 type Net = Arc<Vec<Change>>;
 
-/// For one dataframe and base: the longest stretch that has been read, and its end.
+/// A dataframe, and the position of its base.
+type LogName = (ObjectId, Position);
+
+/// The longest stretch that has been read, and its end.
 type Longest = Arc<tokio::sync::Mutex<(Position, Net)>>;
 
 #[derive(Clone)]
 struct ByLog;
 
-impl Weighter<(ObjectId, Position), (Longest, u64)> for ByLog {
-    fn weight(&self, _: &(ObjectId, Position), (_, bytes): &(Longest, u64)) -> u64 {
+impl Weighter<LogName, (Longest, u64)> for ByLog {
+    fn weight(&self, _: &LogName, (_, bytes): &(Longest, u64)) -> u64 {
         *bytes
     }
 }
 
 /// So that the vertices of a process read a log once, and later scans only what is new in it.
-static READ: LazyLock<Cache<(ObjectId, Position), (Longest, u64), ByLog>> =
+static READ: LazyLock<Cache<LogName, (Longest, u64), ByLog>> =
     LazyLock::new(|| Cache::with_weighter(16, CACHE_BYTES, ByLog));
 
 fn laid_over(older: &Net, newer: impl IntoIterator<Item = Change>) -> Net {
@@ -160,7 +163,10 @@ impl Merged {
                 }
                 Ok((shape.widen(wanted.iter().copied(), values, rows)?, rows).into())
             };
-            Ok(groups.batches(read, batch_rows, reader).map(move |it| sift(it?)).boxed())
+            Ok(groups
+                .batches(read, batch_rows, reader, Pace::Ahead)
+                .map(move |it| sift(it?))
+                .boxed())
         };
         open.try_flatten_stream().boxed()
     }

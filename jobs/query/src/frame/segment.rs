@@ -3,11 +3,11 @@
 
 use arrow::{
     array::{ArrayRef, RecordBatch},
-    compute::concat_batches,
+    datatypes::FieldRef,
 };
 use datafusion::parquet::{
     arrow::ArrowWriter,
-    basic::Compression,
+    basic::{Compression, Encoding, ZstdLevel},
     file::{
         metadata::KeyValue,
         properties::{EnabledStatistics, WriterProperties},
@@ -21,13 +21,15 @@ use serde::{Deserialize, Serialize};
 use super::{Key, Shape, conform};
 use crate::{
     Error,
-    extract::{Footer, Pieces, Reader, RowGroups, end_of},
+    extract::{Footer, Pace, Pieces, Reader, RowGroups, end_of},
 };
 
 const FIRST_KEYS: &str = "dunlin.first_keys";
 const MAX_GROUP_ROWS: usize = 8192;
 /// Of an extent's size.
 const GROUPS_IN_AN_EXTENT: usize = 64;
+/// In a row group so small, a larger one saves nothing.
+const MAX_DICTIONARY_BYTES: usize = 4 << 10;
 const MIN_GROUP_BYTES: usize = 1 << 10;
 
 /// A file that is written once is never merged, so its pieces stay, and readers need not look at
@@ -60,28 +62,42 @@ impl Segment {
         Ok(keys.ok_or(Cause::Damaged(format!("{} does not list its keys", self.pin.path())))?)
     }
 
+    /// A row group as it is stored, which may be of other types and lack the last columns.
+    pub async fn stored_group(&self, number: usize, reader: &Reader) -> Result<RecordBatch, Error> {
+        let groups = RowGroups {
+            footer: Footer::within(self.pieces.clone()),
+            numbers: vec![number],
+            pieces: self.pieces.iter().copied().collect(),
+        };
+        let batches = groups.batches(
+            (0..self.columns).collect(),
+            MAX_GROUP_ROWS,
+            reader.clone(),
+            Pace::Exact,
+        );
+        let whole = Box::pin(batches).try_next().await?;
+        let whole = whole
+            .ok_or_else(|| Cause::Damaged(format!("{} has an empty row group", self.pin.path())))?;
+        Ok(RecordBatch::try_from_iter(whole.arrays.into_iter().map(|it| ("", it)))?)
+    }
+
     pub async fn group(
         &self,
         number: usize,
         shape: &Shape,
         reader: &Reader,
     ) -> Result<RecordBatch, Error> {
-        let groups = RowGroups {
-            footer: Footer::within(self.pieces.clone()),
-            numbers: vec![number],
-            pieces: self.pieces.iter().copied().collect(),
-        };
-        let batches = groups.batches((0..self.columns).collect(), MAX_GROUP_ROWS, reader.clone());
-        let whole = batches.and_then(async |decoded| {
-            let all = 0..shape.schema.fields().len();
-            let columns = shape.widen(all, decoded.arrays, decoded.rows)?;
-            Ok(RecordBatch::try_new(shape.schema.clone(), columns)?)
-        });
-        Ok(concat_batches(&shape.schema, &whole.try_collect::<Vec<_>>().await?)?)
+        shape.of_stored(&self.stored_group(number, reader).await?)
     }
 }
 
 impl Shape {
+    pub(super) fn of_stored(&self, rows: &RecordBatch) -> Result<RecordBatch, Error> {
+        let columns =
+            self.widen(0..self.schema.fields().len(), rows.columns().to_vec(), rows.num_rows())?;
+        Ok(RecordBatch::try_new(self.schema.clone(), columns)?)
+    }
+
     /// The `wanted` columns, of which a segment has `stored` the first, and lacks the others.
     pub(super) fn widen(
         &self,
@@ -111,14 +127,19 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(shape: &Shape, extent_bytes: usize) -> Result<Self, Error> {
+        // What is well compressed already is stored as it is, so a reader inflates only its own columns.
         let mut properties = WriterProperties::builder()
-            .set_compression(Compression::SNAPPY)
+            .set_compression(Compression::ZSTD(ZstdLevel::default()))
+            .set_dictionary_page_size_limit(MAX_DICTIONARY_BYTES)
             .set_statistics_enabled(EnabledStatistics::Chunk)
             .set_offset_index_disabled(true);
-        // A key's last column hardly repeats.
-        if let Some(last) = shape.key_fields().last() {
-            let column = ColumnPath::new(vec![last.name().clone()]);
-            properties = properties.set_column_dictionary_enabled(column, false);
+        let is_whole = |it: &&FieldRef| it.data_type().is_integer() || it.data_type().is_temporal();
+        for field in shape.schema.fields().iter().filter(is_whole) {
+            let column = ColumnPath::new(vec![field.name().clone()]);
+            properties = properties
+                .set_column_dictionary_enabled(column.clone(), false)
+                .set_column_encoding(column.clone(), Encoding::DELTA_BINARY_PACKED)
+                .set_column_compression(column, Compression::UNCOMPRESSED);
         }
         Ok(Self {
             parquet: ArrowWriter::try_new(

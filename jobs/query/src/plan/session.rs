@@ -17,6 +17,7 @@ use datafusion::{
     sql::{parser::Statement, sqlparser::ast},
 };
 use dunlin_placement::Ring;
+use parking_lot::Mutex;
 
 use super::{
     Plan, aligned::without_needless_shuffles, broadcast::SafeBroadcasts, estimate,
@@ -25,6 +26,7 @@ use super::{
 use crate::source::KeysInUse;
 
 const MAX_PARTITIONS: u64 = 1024;
+const MAX_SPARE: usize = 32;
 
 /// Building one takes milliseconds, and a copy of it does not.
 pub static BLANK: LazyLock<SessionState> = LazyLock::new(|| {
@@ -56,6 +58,8 @@ fn config() -> SessionConfig {
     options.optimizer.filter_null_join_keys = true;
     // However few partitions there are, rows that lie together by part of a key need no shuffle.
     options.optimizer.subset_repartition_threshold = 2;
+    // `Session::new` sets the true one.
+    options.optimizer.hash_join_single_partition_threshold = 0;
     options.sql_parser.collect_spans = true;
     config
 }
@@ -65,23 +69,46 @@ pub struct Session {
     state: SessionState,
     tables: Arc<MemorySchemaProvider>,
     ring: Arc<Ring>,
+    has_functions: bool,
+}
+
+/// Of sessions that have ended. A state of its own is a copy of hundreds of functions' names, too dear for a lookup.
+static SPARE: Mutex<Vec<(SessionState, Arc<MemorySchemaProvider>)>> = Mutex::new(Vec::new());
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let is_emptied =
+            self.tables.table_names().iter().all(|it| self.tables.deregister_table(it).is_ok());
+        let mut spare = SPARE.lock();
+        if is_emptied && !self.has_functions && spare.len() < MAX_SPARE {
+            spare.push((std::mem::replace(&mut self.state, BLANK.clone()), self.tables.clone()));
+        }
+    }
+}
+
+fn own_state() -> Result<(SessionState, Arc<MemorySchemaProvider>)> {
+    let (mut state, tables) = (BLANK.clone(), Arc::new(MemorySchemaProvider::new()));
+    let (catalogs, catalog) = (MemoryCatalogProviderList::new(), MemoryCatalogProvider::new());
+    let names = &state.config().options().catalog;
+    catalog.register_schema(&names.default_schema, tables.clone())?;
+    catalogs.register_catalog(names.default_catalog.clone(), Arc::new(catalog));
+    state.register_catalog_list(Arc::new(catalogs));
+    Ok((state, tables))
 }
 
 impl Session {
     pub fn new(ring: Arc<Ring>) -> Result<Self> {
-        let (mut state, tables) = (BLANK.clone(), Arc::new(MemorySchemaProvider::new()));
-        let (catalogs, catalog) = (MemoryCatalogProviderList::new(), MemoryCatalogProvider::new());
-        let names = &state.config().options().catalog;
-        catalog.register_schema(&names.default_schema, tables.clone())?;
-        catalogs.register_catalog(names.default_catalog.clone(), Arc::new(catalog));
-        state.register_catalog_list(Arc::new(catalogs));
+        let spare = SPARE.lock().pop();
+        let (mut state, tables) = spare.map_or_else(own_state, Ok)?;
+        let extent_bytes = ring.settings.extent_bytes as usize;
+        if state.config_options().optimizer.hash_join_single_partition_threshold != extent_bytes / 2
+        {
+            let optimizer = &mut state.config_mut().options_mut().optimizer;
+            optimizer.hash_join_single_partition_threshold = extent_bytes / 2;
+            optimizer.hash_join_single_partition_threshold_rows = extent_bytes / 64;
+        }
         state.mark_start_execution();
-
-        let (optimizer, extent_bytes) =
-            (&mut state.config_mut().options_mut().optimizer, ring.settings.extent_bytes as usize);
-        optimizer.hash_join_single_partition_threshold = extent_bytes / 2;
-        optimizer.hash_join_single_partition_threshold_rows = extent_bytes / 64;
-        Ok(Self { state, tables, ring })
+        Ok(Self { state, tables, ring, has_functions: false })
     }
 
     pub fn define(&self, name: &str, table: Arc<dyn TableProvider>) -> Result<()> {
@@ -90,6 +117,7 @@ impl Session {
     }
 
     pub fn define_function(&mut self, function: Arc<ScalarUDF>) -> Result<()> {
+        self.has_functions = true;
         self.state.register_udf(function).map(drop)
     }
 

@@ -31,13 +31,28 @@ const MAX_HELD_BYTES: usize = 128 << 20;
 
 type Batches = BoxStream<'static, Result<RecordBatch, Error>>;
 
+/// The keys that a statement has come to.
+enum Met {
+    InOrder(Option<Key>),
+    All(BTreeSet<Key>),
+}
+
+impl Met {
+    /// Returns whether it is new.
+    fn insert(&mut self, key: Key) -> bool {
+        match self {
+            Self::InOrder(last) => last.replace(key) != *last,
+            Self::All(all) => all.insert(key),
+        }
+    }
+}
+
 /// One statement's part of a transaction.
 struct Applying<'a> {
     transaction: &'a mut Transaction,
     session: &'a Session,
     shape: Shape,
-    /// The keys that it has met, or the last if they come in order.
-    met: BTreeSet<Key>,
+    met: Met,
     /// Rows with new keys. They go in last, since one may take a key that another gives up.
     moved: Vec<(Key, Bytes)>,
     moved_bytes: usize,
@@ -166,7 +181,7 @@ impl Applying<'_> {
 
     async fn finish(mut self) -> Result<u64, Error> {
         let (count, moved) = (self.count, std::mem::take(&mut self.moved));
-        self.met.clear();
+        self.met = Met::All(BTreeSet::new());
         self.insert(moved, &Duplicate::Refuse).await.map(|()| count)
     }
 }
@@ -203,8 +218,8 @@ impl Run<'_> {
         }
         let is_sorted = matches!(rows, Input::Job(_, true));
         let (mut batches, job) = self.rows(rows).await?;
-        let (transaction, (met, moved)) =
-            (&mut *origin.tables.transaction(table).await?, Default::default());
+        let (transaction, moved) = (&mut *origin.tables.transaction(table).await?, Vec::new());
+        let met = if is_sorted { Met::InOrder(None) } else { Met::All(BTreeSet::new()) };
         if !transaction.table.is_like(table) {
             return Err(table.conflict());
         }
@@ -213,9 +228,6 @@ impl Run<'_> {
             Applying { transaction, session, shape, met, moved, moved_bytes: 0, count: 0 };
         while let Some(rows) = batches.try_next().await? {
             applying.apply(&action, rows).await?;
-            if is_sorted {
-                applying.met = applying.met.pop_last().into_iter().collect();
-            }
             if is_sorted && self.is_alone {
                 applying.transaction.spill().await?;
             }

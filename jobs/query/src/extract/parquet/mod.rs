@@ -4,4 +4,8 @@ mod footer;
 mod scan;
 mod shares;
 
-pub use self::{footer::Footer, scan::RowGroups, shares::ParquetFile};
+pub use self::{
+    footer::Footer,
+    scan::{Pace, RowGroups},
+    shares::ParquetFile,
+};

@@ -19,13 +19,14 @@ use futures::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::Footer;
+use super::{Footer, shares::stored_range};
 use crate::{
     Error,
     extract::{Reader, text::Decoded},
 };
 
 const READS_AT_ONCE: usize = 8;
+const READ_AHEAD_BYTES: u64 = 1 << 20;
 /// Columns that lie closer than this are read together: a block is verified and inflated whole.
 const READ_ACROSS_BYTES: u64 = 64 << 10;
 
@@ -37,6 +38,14 @@ pub struct RowGroups {
     pub pieces: BTreeMap<u64, Piece>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    /// Only the columns that are wanted.
+    Exact,
+    /// For row groups that are smaller than a block, which would otherwise be read for each of them.
+    Ahead,
+}
+
 impl RowGroups {
     /// `projection` holds positions among the file's columns.
     pub fn batches(
@@ -44,6 +53,7 @@ impl RowGroups {
         projection: Vec<usize>,
         batch_rows: usize,
         file: Reader,
+        pace: Pace,
     ) -> impl Stream<Item = Result<Decoded, Error>> + Send {
         let open = async move {
             let metadata = self.footer.read(&file).await?;
@@ -52,8 +62,20 @@ impl RowGroups {
             in_file_order.dedup();
             let mask =
                 ProjectionMask::roots(metadata.parquet_schema(), in_file_order.iter().copied());
+            let (groups, mut runs) = (metadata.metadata().row_groups(), Vec::new());
+            for run in self.numbers.chunk_by(|a, b| a + 1 == *b).filter(|_| pace == Pace::Ahead) {
+                let ends =
+                    [run[0], run[run.len() - 1]].map(|it| groups.get(it).and_then(stored_range));
+                runs.extend(
+                    ends[0]
+                        .as_ref()
+                        .zip(ends[1].as_ref())
+                        .map(|(first, last)| first.start..last.end),
+                );
+            }
+            let (pieces, ahead) = (self.pieces, (0, Bytes::new()));
             let reader =
-                Ranges { file, pieces: self.pieces, metadata: metadata.metadata().clone() };
+                Ranges { file, pieces, metadata: metadata.metadata().clone(), runs, ahead };
             let builder = ParquetRecordBatchStreamBuilder::new_with_metadata(reader, metadata);
             let batches = builder
                 .with_projection(mask)
@@ -75,6 +97,9 @@ struct Ranges {
     file: Reader,
     pieces: BTreeMap<u64, Piece>,
     metadata: Arc<ParquetMetaData>,
+    /// The stretches in which it may read ahead, and what it has so read last, with its offset.
+    runs: Vec<Range<u64>>,
+    ahead: (u64, Bytes),
 }
 
 impl Ranges {
@@ -90,6 +115,23 @@ impl Ranges {
         });
         bytes.boxed()
     }
+
+    /// `ranges` lie in a run that ends at `run_end`.
+    async fn read_ahead(&mut self, ranges: Vec<Range<u64>>, run_end: u64) -> Result<Vec<Bytes>> {
+        let mut all = Vec::new();
+        for Range { start, end } in ranges {
+            if start < self.ahead.0 || end > self.ahead.0 + self.ahead.1.len() as u64 {
+                self.ahead = (
+                    start,
+                    self.read(start..end.max(run_end.min(start + READ_AHEAD_BYTES))).await?,
+                );
+            }
+            all.push(
+                self.ahead.1.slice((start - self.ahead.0) as usize..(end - self.ahead.0) as usize),
+            );
+        }
+        Ok(all)
+    }
 }
 
 impl AsyncFileReader for Ranges {
@@ -98,6 +140,10 @@ impl AsyncFileReader for Ranges {
     }
 
     fn get_byte_ranges(&mut self, ranges: Vec<Range<u64>>) -> BoxFuture<'_, Result<Vec<Bytes>>> {
+        let is_here = |run: &&Range<u64>| ranges.first().is_some_and(|it| run.contains(&it.start));
+        if let Some(run_end) = self.runs.iter().find(is_here).map(|run| run.end) {
+            return self.read_ahead(ranges, run_end).boxed();
+        }
         let is_near =
             |a: &Range<u64>, b: &Range<u64>| (a.end..a.end + READ_ACROSS_BYTES).contains(&b.start);
         let read_run = |run: &[Range<u64>]| {

@@ -31,7 +31,7 @@ pub struct ParquetFile {
 }
 
 /// `None` if the footer has offsets that no file could have.
-fn stored_range(group: &RowGroupMetaData) -> Option<Range<u64>> {
+pub(super) fn stored_range(group: &RowGroupMetaData) -> Option<Range<u64>> {
     let mut whole: Option<Range<u64>> = None;
     for column in group.columns() {
         let start =
