@@ -91,15 +91,32 @@ impl Rewrite {
         }
         let due = self.logged.partition_point(|(key, _)| key <= last);
         let both: BTreeMap<_, _> = self.logged.drain(..due).chain(changes).collect();
-        self.apply(&Vec::from_iter(both)).await
+        let outcome = self.apply(&Vec::from_iter(both)).await;
+        self.unless_overtaken(outcome).await
     }
 
     pub async fn finish(&mut self) -> Result<Vec<Segment>, Error> {
         let logged = Vec::from(std::mem::take(&mut self.logged));
-        self.apply(&logged).await?;
-        self.pass_all_before(None).await?;
+        let outcome = async {
+            self.apply(&logged).await?;
+            self.pass_all_before(None).await
+        };
+        let outcome = outcome.await;
+        self.unless_overtaken(outcome).await?;
         self.cut().await?;
         Ok(std::mem::take(&mut self.segments))
+    }
+
+    /// An old segment that cannot be read is no damage if another base has taken its place, since
+    /// this rewrite may have lasted for longer than `gc_after`.
+    async fn unless_overtaken(&mut self, outcome: Result<(), Error>) -> Result<(), Error> {
+        if outcome.is_err() {
+            let (files, old) = (self.store.files(), &self.table.file);
+            if files.snapshot(&old.path).await?.is_none_or(|now| now.labelled != old.labelled) {
+                return Err(self.table.conflict());
+            }
+        }
+        outcome
     }
 
     /// For segments that will never be linked. If this fails, upkeep removes them.
