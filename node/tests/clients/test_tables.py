@@ -66,7 +66,9 @@ def test_a_key_with_a_prefix_reaches_only_its_own_tables_and_triples(swarm):
         assert run(swarm, key, script).status_code == 403, script
 
     seen = "".join(run(swarm, key, it).text for it in ["SHOW TRIPLES", "FROM information_schema.columns", "FROM hiden"])
-    hidden_id = run(swarm, None, "SELECT table_id FROM information_schema.tables WHERE table_name = 'hidden'").text.split()[1]
+    hidden_id = run(
+        swarm, None, "SELECT table_id FROM information_schema.tables WHERE table_name = 'hidden'"
+    ).text.split()[1]
     assert all(it in seen for it in ["Owner,near,y", "Note,a,b", "DerivedFrom", "lent"]), seen
     assert not any(it in seen for it in ["hidden", "far", "ledger", "theirs", hidden_id]), seen
     with swarm.flight(key=key) as connection:
