@@ -58,8 +58,13 @@ fn a_run_with_every_fault_passes_and_its_history_fails_once_it_is_falsified() {
     );
     assert_eq!(json(run("check out --json"), 0), ran);
 
-    // As if an acknowledged append had never been made.
     let history = fs::read_to_string(folder.path().join("out/history.jsonl")).unwrap();
+    assert!(
+        history.matches(r#"{"banking":"#).count() >= 10,
+        "transactions have hardly been tested"
+    );
+
+    // As if an acknowledged append had never been made.
     let is_append = |line: &&str| {
         line.contains(r#"/log","request":{"append""#)
             && line.contains(r#"null]},"answer":{"written""#)

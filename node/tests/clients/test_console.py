@@ -101,6 +101,7 @@ def test_a_table_shows_its_columns_its_triples_and_its_lineage(start, page):
     swarm.run(
         "sql",
         f"""CREATE DATASET raw FROM '/in/*.csv'; CREATE TABLE notes (id BIGINT PRIMARY KEY);
+        INSERT INTO notes VALUES (1);
         CREATE DATAFRAME daily PARTITION BY (day) AS FROM raw JOIN notes USING (id); COPY daily TO '/out';
         INSERT INTO catalog.triples VALUES ('Note', 'daily', '{MARKUP}')""",
     )
