@@ -119,7 +119,7 @@ def test_a_table_shows_its_columns_its_triples_and_its_lineage(start, page):
     page.locator(".graph a", has_text="notes").click()
     expect(page.locator("h1")).to_contain_text("notes")
     run(page, "SELECT count(*) AS n FROM notes WHERE id = 1")
-    expect(page.get_by_role("cell")).to_have_text(["0"])
+    expect(page.get_by_role("cell")).to_have_text(["1"])
 
 
 def test_a_busy_swarm_shows_extents_charts_and_a_job_that_loses_a_node(start, page):
