@@ -108,7 +108,11 @@ impl Caller {
             Attributes { copies: before.map(|file| file.copies).unwrap_or_default(), ttl: None };
         let Taken { payload, checksum, .. } =
             self.take(source, claims, path, Purpose::Whole(like_the_file)).await?;
-        let payload = payload.labelled(traits.label(), None).for_s3()?;
+        // A label would replace the one that the object has.
+        let payload = match before {
+            None => payload.labelled(traits.label(), None).for_s3()?,
+            Some(_) => payload,
+        };
         let append =
             |condition: Condition| self.files().append_if(path, payload.clone(), condition);
         let written = self.write_if(path, Some(test), append).await?;
