@@ -213,8 +213,7 @@ impl Builder {
         let store = store.inspect_err(|cause| folder.note_ending(cause))?;
 
         #[cfg(feature = "query")]
-        self.programs
-            .insert(dunlin_query::SqlProgram::NAME.into(), self.sql(&store, &folder, &limits)?);
+        self.add_sql(&store, &folder, &limits)?;
         let resources = Resources {
             programs: std::mem::take(&mut self.programs),
             slots: limits.slots(),
@@ -224,34 +223,47 @@ impl Builder {
             disk,
         };
         dunlin_dag::serve(&store, &supervisor, resources).await?;
-        #[cfg(feature = "query")]
-        dunlin_query::serve(&store, &supervisor).await?;
         folder.keep_secret(&secret)?;
         let id = rpc.router.id().map(|id| id.to_string()).unwrap_or_default();
         folder.keep_card(&Card { id, listen: listen.with_port(bound.port()), removed: false })?;
         // Behind, since a restart must not wait for a majority.
         env.spawn(apply_settings(store.clone(), self.settings));
         #[cfg(feature = "query")]
-        let running = running.over(self.facilities.folder);
-        Ok(Peer::new(store, running))
+        let running = running.over(self.facilities.folder.clone());
+        let peer = Peer::new(store, running);
+        #[cfg(feature = "query")]
+        let peer = {
+            dunlin_query::serve(&peer.tables.catalog, &supervisor).await?;
+            let serving = dunlin_stream::serve(
+                &peer.tables,
+                &supervisor,
+                self.facilities,
+                limits.streams_bytes(),
+            );
+            Peer { fragments: Some(serving.await?), ..peer }
+        };
+        Ok(peer)
     }
 
     #[cfg(feature = "query")]
-    fn sql(
-        &self,
+    fn add_sql(
+        &mut self,
         store: &Store,
         folder: &NodeFolder,
         limits: &Limits,
-    ) -> Result<Arc<dyn dunlin_dag::Program>, Cause> {
+    ) -> Result<(), Cause> {
         let facilities = dunlin_query::Facilities {
             vertex_memory_bytes: limits.vertices_bytes() / Resources::most_vertices(limits.slots()),
             scratch: folder.scratch()?,
             allows_programs: limits.allows_programs,
             allowed_folders: limits.allowed_folders.clone(),
+            streams: Some(dunlin_stream::STREAMS),
             ..self.facilities.clone()
         };
         let sql = dunlin_query::SqlProgram::new(store, facilities);
-        Ok(Arc::new(sql.map_err(|error| Cause::Failed(error.to_string()))?))
+        let sql = sql.map_err(|error| Cause::Failed(error.to_string()))?;
+        self.programs.insert(dunlin_query::SqlProgram::NAME.into(), Arc::new(sql));
+        Ok(())
     }
 
     fn entry(&self) -> Result<Option<Entry>, Cause> {

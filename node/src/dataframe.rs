@@ -54,7 +54,8 @@ pub struct Transaction {
 impl Peer {
     /// The mutable dataframe of that name. Whether there is one shows when it is used.
     pub fn dataframe(&self, name: impl Into<String>) -> Dataframe {
-        let (catalog, name, grant) = (self.catalog.clone(), name.into(), (*self.grant).clone());
+        let (catalog, name, grant) =
+            (self.tables.catalog.clone(), name.into(), (*self.grant).clone());
         Dataframe { inner: query::Dataframe { catalog, name, grant }, _peer: self.clone() }
     }
 }

@@ -37,6 +37,10 @@ mod limits;
 mod peer;
 mod reader;
 mod status;
+#[cfg(feature = "query")]
+mod stream;
+#[cfg(feature = "query")]
+mod watch;
 mod writer;
 
 #[cfg(feature = "query")]
@@ -66,4 +70,6 @@ pub use crate::{
 pub use crate::{
     dataframe::{Dataframe, Transaction},
     jobs::{Rowset, Script},
+    stream::{Batch, PushOptions, Pushed, Pusher, Stream},
+    watch::{Event, EventKind, Since, Watch, WatchOptions},
 };

@@ -75,6 +75,11 @@ impl Limits {
         self.memory_bytes / 8
     }
 
+    /// For the state of streams and continuous queries that is kept in memory.
+    pub fn streams_bytes(&self) -> usize {
+        self.memory_bytes / 4
+    }
+
     pub fn vertices_bytes(&self) -> usize {
         self.memory_bytes - self.channel_bytes() - self.transfer_bytes()
     }

@@ -16,7 +16,10 @@ pub struct Peer {
     /// Everything, except in the clones by which gateways act for an access key.
     pub(crate) grant: Arc<Grant>,
     #[cfg(feature = "query")]
-    pub(crate) catalog: Arc<dunlin_query::Catalog>,
+    pub(crate) tables: dunlin_stream::Client,
+    /// Of a node.
+    #[cfg(feature = "query")]
+    pub(crate) fragments: Option<Arc<dunlin_stream::Worker>>,
 }
 
 /// What a peer has started, from the first moment: dropping it ends all of that.
@@ -91,7 +94,9 @@ impl Peer {
     pub(crate) fn new(store: Store, running: Running) -> Self {
         Self {
             #[cfg(feature = "query")]
-            catalog: dunlin_query::Catalog::new(store.clone()),
+            tables: dunlin_stream::Client::new(store.clone()),
+            #[cfg(feature = "query")]
+            fragments: None,
             store,
             running: Arc::new(running),
             grant: Arc::default(),

@@ -19,15 +19,15 @@ struct Account {
     tags: Option<Vec<String>>,
 }
 
-async fn refusal(peer: &Peer, script: &str) -> String {
+pub async fn refusal(peer: &Peer, script: &str) -> String {
     rows(peer, script).await.expect_err(script).to_string()
 }
 
-async fn files_in(peer: &Peer, folder: &str) -> Result<usize> {
+pub async fn files_in(peer: &Peer, folder: &str) -> Result<usize> {
     Ok(peer.files().walk(folder).try_collect::<Vec<_>>().await?.len())
 }
 
-async fn eventually(what: &str, holds: impl AsyncFn() -> Result<bool>) -> Result<()> {
+pub async fn eventually(what: &str, holds: impl AsyncFn() -> Result<bool>) -> Result<()> {
     for _ in 0..1200 {
         if holds().await? {
             return Ok(());

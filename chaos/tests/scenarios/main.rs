@@ -16,9 +16,13 @@ mod listing;
 mod model;
 mod removal;
 mod repair;
+#[cfg(feature = "query")]
+mod revisions;
 mod seeds;
 #[cfg(feature = "query")]
 mod sql;
+#[cfg(feature = "query")]
+mod streams;
 
 use std::time::Duration;
 

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use crate::{
     extract::{FileName, Reader, findings::Findings},
     outside::Site,
+    stream::Streams,
     user::Registry,
 };
 
@@ -25,6 +26,7 @@ pub struct Facilities {
     /// If given, scripts read this machine's files in place of the swarm's, from here.
     pub folder: Option<PathBuf>,
     pub registry: Registry,
+    pub streams: Option<&'static dyn Streams>,
 }
 
 pub struct Host {
@@ -33,6 +35,8 @@ pub struct Host {
     pub findings: Mutex<Findings>,
     /// User code runs on threads of its own, which dropping a future does not stop.
     pub is_cancelled: AtomicBool,
+    /// Whether a function has passed a limit.
+    pub is_spent: AtomicBool,
 }
 
 impl Host {
@@ -42,6 +46,7 @@ impl Host {
             reader,
             findings: Mutex::default(),
             is_cancelled: false.into(),
+            is_spent: false.into(),
         })
     }
 

@@ -15,6 +15,7 @@
 //!
 //! Tables have names in the `catalog`. A dataset's files may lie `outside` the swarm, and a mutable
 //! dataframe is a `frame`. A statement that changes either is carried out by `submit` in its turn.
+//! A `stream` is only defined here.
 
 mod bind;
 mod bridge;
@@ -31,6 +32,7 @@ mod outside;
 mod plan;
 mod script;
 mod source;
+pub mod stream;
 mod submit;
 mod user;
 mod vertex;

@@ -1,8 +1,8 @@
 //! What Prometheus is told. A scrape asks no other node, so it costs the same in any swarm.
 
-use std::fmt;
+use std::{fmt, sync::atomic::AtomicU64};
 
-use dunlin_placement::Outlook;
+use dunlin_placement::{Grant, Outlook};
 use prometheus_client::{
     encoding::text::{encode_eof, encode_registry},
     metrics::{
@@ -86,7 +86,30 @@ fn process() -> Option<(u64, f64)> {
 }
 
 impl Shared {
-    pub async fn scrape(&self) -> Result<String, fmt::Error> {
+    fn register_fragments(&self, registry: &mut Registry, grant: &Grant) {
+        let [lag, failing] =
+            std::array::from_fn(|_| Family::<Labels, Gauge<f64, AtomicU64>>::default());
+        let events = Family::<Labels, Counter>::default();
+        for it in self.peer.fragments.iter().flat_map(|it| it.gauges(grant)) {
+            let labels = vec![("query", it.query), ("fragment", it.fragment)];
+            lag.get_or_create(&labels).set(it.lag.as_secs_f64());
+            failing.get_or_create(&labels).set(u8::from(it.is_failing).into());
+            events.get_or_create(&labels).inc_by(it.events);
+        }
+        registry.register(
+            "query_lag_seconds",
+            "Age of the oldest event that a fragment here has yet to commit",
+            lag,
+        );
+        registry.register(
+            "query_failing",
+            "Whether a fragment here has failed, and not yet worked again",
+            failing,
+        );
+        registry.register("query_events", "Events that a fragment here has written", events);
+    }
+
+    pub async fn scrape(&self, grant: &Grant) -> Result<String, fmt::Error> {
         let Outlook { ring, doubted, is_available, own } = self.peer.store.outlook().await;
         let (mut now, process) = (Registry::with_prefix("dunlin"), process());
         let mut gauge = |name: &str, help: &str, value: u64| {
@@ -147,6 +170,7 @@ impl Shared {
                 ConstCounter::new(seconds),
             );
         }
+        self.register_fragments(&mut now, grant);
         let calls = ConstCounter::new(self.peer.store.rpc().router.calls());
         now.register("calls", "Calls that other nodes and clients have made of it", calls);
         let mut text = String::new();

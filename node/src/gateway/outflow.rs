@@ -53,8 +53,17 @@ impl Shared {
             let few: Vec<_> = chunks.try_collect().await?;
             return Ok(stream::iter(few).map(Ok).left_stream());
         }
-        let (first, shared, (channel, messages)) =
-            (chunks.try_next().await?, self.clone(), mpsc::channel(1));
+        let first = chunks.try_next().await?;
+        Ok(self.relay(stream::iter(first.map(Ok)).chain(chunks).boxed(), place).right_stream())
+    }
+
+    /// It reads one slice ahead of its client.
+    pub fn relay(
+        self: &Arc<Self>,
+        chunks: BoxStream<'static, Result<Bytes>>,
+        place: Place,
+    ) -> impl Stream<Item = Result<Bytes>> + Send + Sync + use<> {
+        let (shared, (channel, messages)) = (self.clone(), mpsc::channel(1));
         let slices = |mut chunk: Bytes| {
             let next = move || {
                 Some(chunk.split_to(SLICE_BYTES.min(chunk.len()))).filter(|it| !it.is_empty())
@@ -62,15 +71,10 @@ impl Shared {
             stream::iter(std::iter::from_fn(next).map(Ok))
         };
         self.spawn(async move {
-            shared
-                .pour(
-                    stream::iter(first.map(Ok)).chain(chunks).map_ok(slices).try_flatten(),
-                    channel,
-                )
-                .await;
+            shared.pour(chunks.map_ok(slices).try_flatten(), channel).await;
             drop(place);
         });
-        Ok(received(messages).right_stream())
+        received(messages)
     }
 
     /// The last rowset of a script.

@@ -72,6 +72,11 @@ impl Room {
         Ok((Files { inner: files.inner.buffering(most), ..files.clone() }, place))
     }
 
+    /// For a push of so many bytes, which are held as text and then as events.
+    pub async fn for_events(&self, bytes: u64) -> Result<Place, Cause> {
+        self.wait(&self.transfers, self.transfer_bytes.min(3 * bytes as usize)).await
+    }
+
     /// To plan a script, and to stream its rows.
     pub async fn for_script(&self) -> Result<Place, Cause> {
         self.wait(&self.scripts, 1).await

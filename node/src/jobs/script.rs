@@ -91,13 +91,14 @@ impl Peer {
 
     #[cfg(feature = "gateways")]
     pub(crate) async fn prepare(&self, script: Script) -> Result<query::Prepared> {
-        public(query::prepare(&self.catalog, self.request(script)).await)
+        public(query::prepare(&self.tables.catalog, self.request(script)).await)
     }
 
     async fn submit(&self, script: Script, is_detached: bool) -> Result<Job> {
         let request = self.request(script);
         let query::Started { job, inputs } = public(
-            query::submit(&self.catalog, request, self.running.inputs.clone(), is_detached).await,
+            query::submit(&self.tables.catalog, request, self.running.inputs.clone(), is_detached)
+                .await,
         )?;
         Ok(Job { inputs, ..Job::new(self, job) })
     }

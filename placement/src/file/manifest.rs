@@ -34,6 +34,12 @@ impl Piece {
         blake3::Hasher::new().update(name).finalize_xof().fill(&mut id);
         Self { extent: ExtentId(id), start: 0, length, last_byte }
     }
+
+    /// The part of it, at `offset`, that lies in `range`, with that part's offset.
+    pub fn within(self, offset: u64, range: &Range<u64>) -> (u64, Self) {
+        let Range { start, end } = self.clip(offset, range);
+        (offset.max(range.start), Self { start, length: end - start, ..self })
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -145,11 +145,15 @@ impl Files {
         Ok((answer, sends.in_doubt.into_inner() > 1))
     }
 
-    /// Whether this node is the one that requests about `path` go to first.
-    pub fn is_first_home(&self, path: &FilePath) -> bool {
+    /// The node that requests about `path` go to first.
+    pub fn first_home(&self, path: &FilePath) -> Option<Contact> {
         let mut homes = self.view.ring().rank_for(&path.name());
         homes.truncate(HOMES);
-        self.rpc.peers.live_first(homes).first().is_some_and(|home| self.rpc.is_me(home.id))
+        self.rpc.peers.live_first(homes).into_iter().next()
+    }
+
+    pub fn is_first_home(&self, path: &FilePath) -> bool {
+        self.first_home(path).is_some_and(|home| self.rpc.is_me(home.id))
     }
 
     /// Sends a request to the homes of `key` until one answers it or the timeout passes. Fails

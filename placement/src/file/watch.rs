@@ -72,6 +72,7 @@ impl Files {
         loop {
             let mut homes = self.view.ring().rank_for(&path.name());
             homes.truncate(HOMES);
+            let homes = self.rpc.peers.live_first(homes);
             let home = &homes[turn % homes.len()];
             match self.rpc.call(home, &Watch(path.clone(), seen), 2 * TURN).await {
                 Ok(true) => {
@@ -82,10 +83,17 @@ impl Files {
                         _ => continue,
                     }
                 }
-                Ok(false) => {}
-                Err(_) => _ = futures::join!(tokio::time::sleep(RETRY), self.view.ask_for_news()),
+                Ok(false) => turn += 1,
+                Err(_) => {
+                    futures::join!(tokio::time::sleep(RETRY), self.view.ask_for_news());
+                    // That home is doubted now, and has gone to the back.
+                    turn = if homes.iter().all(|it| self.rpc.peers.doubts(it.id)) {
+                        turn + 1
+                    } else {
+                        0
+                    };
+                }
             }
-            turn += 1;
         }
     }
 }

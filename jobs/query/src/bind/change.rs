@@ -112,6 +112,25 @@ impl Scope<'_> {
         };
         table.admit(&origin.grant, Reach::Write)?;
         let shape = table.shape().map_err(|error| self.place(name.at, error))?;
+        let refusal = match (table.stream(), &verb) {
+            (None, _) | (_, Verb::Insert(_, OnDuplicate::Refuse)) => None,
+            (_, Verb::Insert(..)) => Some(
+                "a stream takes a plain INSERT, which skips the ids that it has; UPDATE replaces an event",
+            ),
+            (Some(_), _) if shape.key.is_empty() => {
+                Some("SQL revises only the events of a stream that has a KEY")
+            }
+            (_, Verb::Update(names))
+                if self
+                    .positions(names, &shape.schema)?
+                    .iter()
+                    .any(|it| shape.key.contains(it)) =>
+            {
+                Some("an event keeps its id")
+            }
+            _ => None,
+        };
+        refusal.map_or(Ok(()), |cause| Err(self.mistake(name.at, cause)))?;
         let change = match verb {
             Verb::Insert(names, on_duplicate) => {
                 let columns = self.positions(&names, &shape.schema)?;
@@ -123,7 +142,10 @@ impl Scope<'_> {
                 }
                 let (rows, duplicate) =
                     (self.recipe(at, rows).await?, self.duplicate(on_duplicate, &shape).await?);
-                self.insertion(at, rows, &shape, columns, duplicate)?
+                // A stream takes them in the order of their times.
+                let mut ordered = shape.clone();
+                table.stream().inspect(|it| ordered.key = vec![it.time]);
+                self.insertion(at, rows, &ordered, columns, duplicate)?
             }
             Verb::Update(names) => {
                 let (columns, rows) =
@@ -145,7 +167,11 @@ impl Scope<'_> {
                 Change { rows, action, sources: BTreeSet::new() }
             }
         };
-        Ok(Effect::Change(table, change))
+        Ok(if table.stream().is_some() {
+            Effect::Push(table, change)
+        } else {
+            Effect::Change(table, change)
+        })
     }
 
     /// A job gives them in `order`, as of those types, so that any number can be taken in bounded

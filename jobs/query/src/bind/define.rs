@@ -9,7 +9,7 @@ use dunlin_placement::{Condition, FilePath};
 use super::{Change, Duplicate, Purpose, Scope, tables::unqualified};
 use crate::{
     Error,
-    catalog::{self, Body, Definition, Kind, ObjectId, Reach, Table},
+    catalog::{self, Body, Definition, Kind, ObjectId, Reach, Table, lineage::Lineage},
     cell::type_name,
     frame::{Mutable, Shape, storable},
     ipc,
@@ -23,6 +23,11 @@ pub enum Effect {
     Create(Box<Definition>, Condition, Option<Change>),
     /// With its default.
     AddColumn(Arc<Table>, Field, Bytes),
+    CreateQuery(Box<Definition>, Condition, Lineage),
+    /// Of a continuous query.
+    Redefine(Arc<Table>, Box<Definition>, Option<Lineage>),
+    /// Of events into a stream.
+    Push(Arc<Table>, Change),
     Drop(Arc<Table>),
     Compact(Arc<Table>),
     Change(Arc<Table>, Change),
@@ -54,6 +59,7 @@ impl Scope<'_> {
             Defining::Dataset { creation, locations, using } => {
                 self.dataset(creation, locations, using).await?
             }
+            Defining::Streaming(streaming) => Box::pin(self.streaming(streaming)).await?,
             Defining::Mutable(creation, recipe) => self.mutable(at, creation, recipe).await?,
             Defining::Immutable(mut creation, recipe) => {
                 if let Some(begun) = self.begin_definition(&mut creation, Kind::Immutable).await? {
@@ -74,7 +80,7 @@ impl Scope<'_> {
             }
             Defining::AddColumn { table, column, may_exist } => {
                 let table = self.to_change(&table).await?;
-                table.shape()?;
+                table.base()?;
                 let name = column.field.name().to_lowercase();
                 match table.schema.fields().iter().any(|it| it.name().to_lowercase() == name) {
                     true if may_exist => None,
@@ -104,7 +110,10 @@ impl Scope<'_> {
                 None
             }
             Defining::Drop { table: name, kinds, .. } => match self.to_change(&name).await? {
-                table if kinds.contains(&table.kind()) => Some(Effect::Drop(table)),
+                table if kinds.contains(&table.kind()) => {
+                    self.check_unread(name.at, &table).await?;
+                    Some(Effect::Drop(table))
+                }
                 table => {
                     let kind = table.kind().name();
                     return Err(self.mistake(
@@ -122,7 +131,7 @@ impl Scope<'_> {
     }
 
     /// Even if it is still loading.
-    async fn existing(&self, name: &Name) -> Result<Option<Arc<Table>>, Error> {
+    pub(super) async fn existing(&self, name: &Name) -> Result<Option<Arc<Table>>, Error> {
         let (catalog, name) = (&self.binder.origin.tables.catalog, unqualified(&name.text));
         Ok(if catalog::is_name(name) {
             catalog.read(&catalog::path_of(name)?).await?
@@ -132,10 +141,14 @@ impl Scope<'_> {
     }
 
     async fn to_change(&self, name: &Name) -> Result<Arc<Table>, Error> {
+        self.reached(name, Reach::Write).await
+    }
+
+    pub(super) async fn reached(&self, name: &Name, reach: Reach) -> Result<Arc<Table>, Error> {
         let Some(table) = self.existing(name).await? else {
             return Err(self.no_such_table(name, "").await);
         };
-        table.admit(&self.binder.origin.grant, Reach::Write)?;
+        table.admit(&self.binder.origin.grant, reach)?;
         Ok(table)
     }
 
@@ -180,7 +193,9 @@ impl Scope<'_> {
                 at,
                 format!("this script has a rowset `{name}`, which would hide the table"),
             ));
-        } else if let Some(key) = creation.primary_key.first().filter(|_| kind != Kind::Mutable) {
+        } else if let Some(key) =
+            creation.primary_key.first().filter(|_| ![Kind::Mutable, Kind::Stream].contains(&kind))
+        {
             return Err(self.mistake(key.at, "only a MUTABLE DATAFRAME has a primary key"));
         } else if !origin.is_swarm() {
             origin.findings.lock().remark(format!("`{name}` lasts only as long as this command; `dunlin swarm up` starts a swarm that keeps tables"));
@@ -199,6 +214,7 @@ impl Scope<'_> {
             Some(_) if creation.may_exist => return Ok(None),
             Some(other) if creation.replaces && other.kind() == kind && kind != Kind::Mutable => {
                 other.admit(&origin.grant, Reach::Write)?;
+                self.check_unread(at, &other).await?;
                 Condition::IfGeneration(other.file.summary.generation)
             }
             Some(_) => {
@@ -248,7 +264,7 @@ impl Scope<'_> {
     }
 
     /// As it is stored, and with its default.
-    async fn column(
+    pub(super) async fn column(
         &mut self,
         ColumnSpec { at, field, default }: ColumnSpec,
     ) -> Result<(Field, Bytes), Error> {
@@ -256,7 +272,7 @@ impl Scope<'_> {
             self.mistake(
                 at,
                 format!(
-                    "a mutable dataframe cannot hold `{}`, which is a {}",
+                    "such a table cannot hold `{}`, which is a {}",
                     field.name(),
                     type_name(field.data_type())
                 ),
@@ -280,6 +296,30 @@ impl Scope<'_> {
         let default =
             Shape::default_of(&field, default.as_ref()).map_err(|error| self.place(at, error))?;
         Ok((field, default))
+    }
+
+    /// Their positions. They can no longer be NULL.
+    pub(super) fn key_columns(
+        &self,
+        names: &[Name],
+        columns: &mut [ColumnSpec],
+    ) -> Result<Vec<usize>, Error> {
+        let mut key = Vec::new();
+        for name in names {
+            let column = self.column_in(name, columns.iter().map(|it| it.field.name().as_str()))?;
+            let data_type = columns[column].field.data_type();
+            if key.contains(&column) {
+                return Err(self.mistake(name.at, format!("`{}` is named twice", name.text)));
+            } else if data_type.is_nested() || data_type.is_floating() {
+                return Err(self.mistake(
+                    name.at,
+                    format!("`{}` is a {}, which cannot be a key", name.text, type_name(data_type)),
+                ));
+            }
+            columns[column].field.set_nullable(false);
+            key.push(column);
+        }
+        Ok(key)
     }
 
     async fn mutable(
@@ -311,21 +351,8 @@ impl Scope<'_> {
             columns.extend(fields.map(|field| ColumnSpec { at, field, default: None }));
         }
         self.check_names(columns.iter().map(|it| (it.at, &it.field)))?;
-        let mut mutable = Mutable { is_loading: rows.is_some(), ..Mutable::default() };
-        for name in &primary_key {
-            let column = self.column_in(name, columns.iter().map(|it| it.field.name().as_str()))?;
-            let data_type = columns[column].field.data_type();
-            if mutable.key.contains(&column) {
-                return Err(self.mistake(name.at, format!("`{}` is named twice", name.text)));
-            } else if data_type.is_nested() || data_type.is_floating() {
-                return Err(self.mistake(
-                    name.at,
-                    format!("`{}` is a {}, which cannot be a key", name.text, type_name(data_type)),
-                ));
-            }
-            columns[column].field.set_nullable(false);
-            mutable.key.push(column);
-        }
+        let key = self.key_columns(&primary_key, &mut columns)?;
+        let mut mutable = Mutable { key, is_loading: rows.is_some(), ..Mutable::default() };
         let mut fields = Vec::new();
         for column in columns {
             let (field, default) = self.column(column).await?;

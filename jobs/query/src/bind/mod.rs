@@ -6,6 +6,7 @@
 mod apply;
 mod change;
 mod code;
+mod continuous;
 mod dataset;
 mod define;
 mod folding;
@@ -13,8 +14,10 @@ mod mistakes;
 mod output;
 mod query;
 mod statement;
+mod stream;
 mod tables;
 mod variables;
+pub mod windows;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -114,6 +117,8 @@ pub struct Scope<'a> {
     sources: BTreeSet<Object>,
     /// Whether it goes on from earlier scripts, as in a shell.
     is_continued: bool,
+    /// While the text of a continuous query is bound.
+    is_continuous: bool,
 }
 
 /// A scope's names at one moment, to go back to when a transaction is run again.
@@ -238,6 +243,7 @@ impl<'a> Scope<'a> {
             words,
             sources,
             is_continued: false,
+            is_continuous: false,
         })
     }
 

@@ -13,7 +13,13 @@ use datafusion::{
     },
 };
 
-use super::{Scope, folding::Folding, statement::scan_of, tables::Opening};
+use super::{
+    Scope,
+    folding::Folding,
+    statement::scan_of,
+    tables::Opening,
+    windows::{Windowing, with_sessions},
+};
 use crate::{
     Error,
     plan::rowset::Rowset,
@@ -36,6 +42,8 @@ struct Finder<'a> {
     /// Tables and paths, each under the name that the query now has for it, and with whether it is in quotes.
     inputs: Vec<(Ident, Name, bool)>,
     named: Vec<(Ident, Arc<Rowset>)>,
+    /// By the name that the query now has for the table that each reads.
+    windows: BTreeMap<String, Windowing>,
     /// Each with whether its spelling is all that tells it from another column of its query.
     aliases: Vec<(Ident, bool)>,
     has_star: bool,
@@ -79,6 +87,8 @@ impl VisitorMut for Finder<'_> {
     }
 
     fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Mistake> {
+        let window =
+            Windowing::take(table).map_or_else(ControlFlow::Break, ControlFlow::Continue)?;
         let TableFactor::Table { name: ObjectName(parts), alias, args: None, .. } = table else {
             return ControlFlow::Continue(());
         };
@@ -87,14 +97,18 @@ impl VisitorMut for Finder<'_> {
             return ControlFlow::Continue(());
         };
         let is_local = || self.local_names.iter().flatten().any(|it| *it == normalized(last));
-        if self.inputs.len() + self.named.len() >= MAX_TABLES {
+        let (count, rowset) =
+            (self.inputs.len() + self.named.len(), self.rowsets.get(&last.value.to_lowercase()));
+        let own = Ident::with_quote_and_span('"', last.span, format!("input {count}"));
+        if count >= MAX_TABLES {
             let message =
                 format!("a query reads at most {MAX_TABLES} tables; a glob counts as one");
             return ControlFlow::Break(Mistake::new(first.span.start, message));
-        } else if let Some(rowset) =
-            self.rowsets.get(&last.value.to_lowercase()).filter(|_| names.len() == 1)
-        {
-            self.named.push((last.clone(), rowset.clone()));
+        } else if let Some(rowset) = rowset.filter(|_| names.len() == 1) {
+            self.named.push((if window.is_some() { &own } else { last }.clone(), rowset.clone()));
+            if window.is_none() {
+                return ControlFlow::Continue(());
+            }
         } else if names.len() > 1 || !is_local() {
             let as_string = self.strings.get(&last.value).filter(|_| last.span.start.line == 0);
             let text = Vec::from_iter(names.iter().map(|it| it.value.as_str())).join(".");
@@ -102,13 +116,20 @@ impl VisitorMut for Finder<'_> {
                 as_string.copied().unwrap_or(first.span.start),
                 names.len() == 1 && last.quote_style.is_some(),
             );
-            let name = Ident { quote_style: last.quote_style.and(Some('"')), ..last.clone() };
-            alias.get_or_insert(TableAlias { explicit: true, name, columns: Vec::new(), at: None });
-            let name =
-                Ident::with_quote_and_span('"', last.span, format!("input {}", self.inputs.len()));
-            *parts = vec![ObjectNamePart::Identifier(name.clone())];
-            self.inputs.push((name, Name { at, text }, may_be_a_path));
+            self.inputs.push((own.clone(), Name { at, text }, may_be_a_path));
+        } else if window.is_some() {
+            let message = format!(
+                "windows are over a table or a view: write CREATE VIEW {} AS … before this",
+                last.value
+            );
+            return ControlFlow::Break(Mistake::new(first.span.start, message));
+        } else {
+            return ControlFlow::Continue(());
         }
+        let name = Ident { quote_style: last.quote_style.and(Some('"')), ..last.clone() };
+        alias.get_or_insert(TableAlias { explicit: true, name, columns: Vec::new(), at: None });
+        self.windows.extend(window.map(|it| (own.value.clone(), it)));
+        *parts = vec![ObjectNamePart::Identifier(own)];
         ControlFlow::Continue(())
     }
 }
@@ -139,13 +160,14 @@ impl Scope<'_> {
         &mut self,
         Sql { at, mut query, mut usings, strings }: Sql,
     ) -> Result<LogicalPlan, Error> {
-        let (local_names, inputs, named, aliases) = Default::default();
+        let (local_names, inputs, named, windows, aliases) = Default::default();
         let mut finder = Finder {
             rowsets: &self.rowsets,
             strings,
             local_names,
             inputs,
             named,
+            windows,
             aliases,
             has_star: false,
         };
@@ -153,7 +175,7 @@ impl Scope<'_> {
             .visit(&mut finder)
             .break_value()
             .map_or(Ok(()), |mistake| Err(self.blame(mistake)))?;
-        let Finder { inputs, named, aliases, has_star, .. } = finder;
+        let Finder { inputs, named, mut windows, aliases, has_star, .. } = finder;
         let mut openings = Vec::new();
         for (_, name, may_be_a_path) in &inputs {
             let (using, at) = (usings.remove(&name.at), name.at);
@@ -171,8 +193,14 @@ impl Scope<'_> {
             ));
         }
         let files = inputs.into_iter().map(|(name, ..)| name).zip(self.open_all(openings).await?);
-        let tables: Vec<_> =
+        let mut tables: Vec<_> =
             files.chain(named.into_iter().map(|(name, rowset)| (name, rowset as _))).collect();
+        let sessions = windows.values().filter(|it| it.is_session()).count();
+        for (name, table) in &mut tables {
+            if let Some(windowing) = windows.remove(&name.value) {
+                *table = self.windowed(windowing, table.clone()).await?;
+            }
+        }
 
         let mut folding = Folding::default();
         tables.iter().for_each(|(_, table)| folding.add_table(table.schema().fields()));
@@ -200,8 +228,11 @@ impl Scope<'_> {
             folding.fold(&mut name).map_err(|mistake| self.blame(mistake))?;
             self.session.define(&normalized(&name), table)?;
         }
-        let plan =
-            self.session.logical(query).await.map_err(|error| self.planning_mistake(at, error))?;
+        let mut plan = self.session.logical(query).await;
+        if sessions > 0 {
+            plan = plan.and_then(|plan| with_sessions(plan, sessions, self.is_continuous));
+        }
+        let plan = plan.map_err(|error| self.planning_mistake(at, error))?;
         renamed(plan, |name| {
             own_aliases
                 .iter()

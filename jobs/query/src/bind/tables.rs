@@ -23,6 +23,7 @@ use crate::{
     outside,
     script::{Location, LuaBlock, Name, Using},
     source::{FileTable, Origin, Reading},
+    stream::StreamTable,
 };
 
 /// Of the files of a glob or a folder, lineage names so many beside that.
@@ -141,6 +142,16 @@ impl Scope<'_> {
         table.admit(&origin.grant, Reach::Read)?;
         self.sources.insert(Object::table(&table));
         Ok(match &table.body {
+            Body::Stream(_) | Body::Query(_) if !self.is_continuous => {
+                let rows = origin.tables.division(&table).await?.rows;
+                Opening::Ready(Arc::new(StreamTable { origin, table, rows }))
+            }
+            Body::Stream(_) | Body::Query(_) => {
+                Opening::Ready(Arc::new(StreamTable { origin, table, rows: 0 }))
+            }
+            Body::Immutable if self.is_continuous => {
+                Opening::Ready(Arc::new(StreamTable { origin, table, rows: 0 }))
+            }
             Body::Mutable(_) => Opening::Ready(Arc::new(FrameTable { origin, table })),
             Body::Immutable => Opening::Immutable(
                 self.reading(name.at, &table, &table.schema, is_open).await?,

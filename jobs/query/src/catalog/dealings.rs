@@ -13,6 +13,7 @@ use super::{Catalog, ObjectId, Table, path_of};
 use crate::{
     Error,
     frame::{Change, Freshness, Position, RightOfWay, Transaction},
+    stream::Division,
 };
 
 #[derive(Default)]
@@ -23,6 +24,8 @@ struct Seen {
     hoped: Vec<Arc<Table>>,
     /// Only a statement that can be run again may do so.
     may_hope: bool,
+    /// So that all of a statement's scans of a stream see one moment.
+    divisions: BTreeMap<ObjectId, Division>,
     written: Option<Arc<Table>>,
     freshness: Freshness,
     claim: RightOfWay,
@@ -129,6 +132,14 @@ impl Dealings {
         self.note(&current);
         let (basis, own) = self.transaction(&current).await?.scan(&current)?;
         Ok((current, basis, own))
+    }
+
+    pub async fn division(&self, table: &Table) -> Result<Division, Error> {
+        if let Some(known) = self.seen.lock().divisions.get(&table.id) {
+            return Ok(known.clone());
+        }
+        let division = self.catalog.streams.divide(&self.catalog, table).await?;
+        Ok(self.seen.lock().divisions.entry(table.id).or_insert(division).clone())
     }
 
     pub fn written(&self) -> Option<Arc<Table>> {

@@ -26,6 +26,7 @@ pub use self::{
     table::{Body, Dataset, Definition, Extraction, Kind, ObjectId, Reach, Table},
     views::{CATALOG, Held, SCHEMA, View},
 };
+use crate::stream::Streams;
 
 pub const FOLDER: &str = "/.dunlin/tables/";
 const MAX_NAME_BYTES: usize = 128;
@@ -36,6 +37,7 @@ const REMEMBERED_LINEAGE: usize = 20_000;
 /// One peer's way to the swarm's tables.
 pub struct Catalog {
     pub store: Store,
+    pub streams: &'static dyn Streams,
     /// Mutable dataframes, so that a lookup is one call. Their keepers refuse what is out of date.
     remembered: Cache<FilePath, Arc<Table>>,
     lineage: Cache<(FilePath, Version), Arc<lineage::Lineage>>,
@@ -52,9 +54,9 @@ pub fn path_of(name: &str) -> Result<FilePath> {
 }
 
 impl Catalog {
-    pub fn new(store: Store) -> Arc<Self> {
+    pub fn new(store: Store, streams: &'static dyn Streams) -> Arc<Self> {
         let (remembered, lineage) = (Cache::new(REMEMBERED_TABLES), Cache::new(REMEMBERED_LINEAGE));
-        Arc::new(Self { store, remembered, lineage })
+        Arc::new(Self { store, streams, remembered, lineage })
     }
 
     /// As it is now, even if it is still loading.
@@ -95,6 +97,26 @@ impl Catalog {
         let found: Vec<_> =
             futures::stream::iter(finding).buffered(READ_AT_ONCE).try_collect().await?;
         Ok(found.into_iter().flatten().filter(|it| it.admit(grant, Reach::Read).is_ok()).collect())
+    }
+
+    /// The continuous queries that read `table`, and if `through_others` those that read them.
+    pub async fn readers_of(
+        &self,
+        table: &Definition,
+        through_others: bool,
+    ) -> Result<Vec<Arc<Table>>> {
+        let (mut rest, mut read) = (self.list(&Grant::default()).await?, vec![table.id]);
+        let mut readers = Vec::new();
+        while let Some(id) = read.pop() {
+            let reads = |it: &mut Arc<Table>| {
+                it.query().is_some_and(|it| it.inputs.iter().any(|it| it.1 == id))
+            };
+            for reader in rest.extract_if(.., reads) {
+                read.extend(through_others.then_some(reader.id));
+                readers.push(reader);
+            }
+        }
+        Ok(readers)
     }
 
     /// Makes a file that is nothing but `label`.

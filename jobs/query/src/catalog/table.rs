@@ -17,6 +17,7 @@ use crate::{
     frame::{Base, Mutable, Position, Shape},
     ipc,
     outside::{Location, Site},
+    stream::{Query, Stream},
     user::Chunk,
 };
 
@@ -48,6 +49,8 @@ pub enum Body {
     Dataset(Dataset),
     Immutable,
     Mutable(Mutable),
+    Stream(Stream),
+    Query(Query),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -70,6 +73,8 @@ pub enum Kind {
     Dataset,
     Immutable,
     Mutable,
+    Stream,
+    Query,
 }
 
 impl Kind {
@@ -78,6 +83,8 @@ impl Kind {
             Self::Dataset => "dataset",
             Self::Immutable => "dataframe",
             Self::Mutable => "mutable dataframe",
+            Self::Stream => "stream",
+            Self::Query => "query",
         }
     }
 }
@@ -94,11 +101,21 @@ impl Definition {
             Body::Dataset(_) => Kind::Dataset,
             Body::Immutable => Kind::Immutable,
             Body::Mutable(_) => Kind::Mutable,
+            Body::Stream(_) => Kind::Stream,
+            Body::Query(_) => Kind::Query,
         }
     }
 
     pub fn mutable(&self) -> Option<&Mutable> {
         if let Body::Mutable(mutable) = &self.body { Some(mutable) } else { None }
+    }
+
+    pub fn stream(&self) -> Option<&Stream> {
+        if let Body::Stream(stream) = &self.body { Some(stream) } else { None }
+    }
+
+    pub fn query(&self) -> Option<&Query> {
+        if let Body::Query(query) = &self.body { Some(query) } else { None }
     }
 
     pub fn is_loading(&self) -> bool {
@@ -135,10 +152,11 @@ impl Definition {
     /// Refuses what would change its rows.
     fn as_mutable(&self) -> Result<&Mutable, Error> {
         self.mutable().ok_or_else(|| {
-            let what = if self.kind() == Kind::Dataset {
-                "a dataset, which only reads files"
-            } else {
-                "an immutable dataframe"
+            let what = match self.kind() {
+                Kind::Dataset => "a dataset, which only reads files",
+                Kind::Stream => "a stream",
+                Kind::Query => "a continuous query, whose rows follow from its inputs",
+                _ => "an immutable dataframe",
             };
             format!(
                 "`{}` is {what}; CREATE MUTABLE DATAFRAME makes a table that can be changed",
@@ -198,11 +216,17 @@ impl Table {
     }
 
     pub fn shape(&self) -> Result<Shape, Error> {
-        Ok(Shape::new(self.schema.clone(), self.as_mutable()?))
+        let Some(Stream { key, .. }) = self.stream() else {
+            return Ok(Shape::new(self.schema.clone(), self.as_mutable()?));
+        };
+        let defaults = self.schema.fields().iter().map(|it| Shape::default_of(it, None));
+        let (key, defaults) = (key.clone(), defaults.collect::<Result<_, _>>()?);
+        Ok(Shape::new(self.schema.clone(), &Mutable { key, defaults, ..Mutable::default() }))
     }
 
     pub fn primary_key(&self) -> Vec<String> {
         let key = self.mutable().into_iter().flat_map(|it| &it.key);
+        let key = key.chain(self.stream().into_iter().flat_map(|it| &it.key));
         key.map(|column| self.schema.field(*column).name().clone()).collect()
     }
 

@@ -54,6 +54,7 @@ fn of_table(table: &Table) -> impl Iterator<Item = Triple> {
             facts.extend(dataset.locations.iter().map(|it| ("Location", it.text.clone())));
             facts.extend(dataset.extraction.iter().map(|it| ("Extractor", it.name.clone())));
         }
+        Body::Stream(_) | Body::Query(_) => {}
         _ => facts.push(("Location", table.file.path.to_string())),
     }
     let name = ["NameOf".into(), table.name.clone(), id.clone()];

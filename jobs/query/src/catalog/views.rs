@@ -16,7 +16,7 @@ use datafusion::{
 };
 use dunlin_placement::Grant;
 
-use super::{Catalog, Table, triples};
+use super::{Catalog, Kind, Table, triples};
 use crate::{Error, cell::type_name, plan::Plan};
 
 /// Where drivers are told that tables lie. A name may be qualified so.
@@ -30,6 +30,8 @@ pub enum View {
     Tables,
     Columns,
     KeyColumns,
+    /// How the streams or the continuous queries are doing.
+    Running(Kind),
 }
 
 /// Rows that the submitter has in memory.
@@ -59,7 +61,9 @@ fn batch(names: &str, rows: Vec<Vec<String>>) -> Result<RecordBatch, Error> {
 }
 
 impl View {
-    pub const ALL: [(&str, Self); 5] = [
+    pub const ALL: [(&str, Self); 7] = [
+        ("catalog.streams", Self::Running(Kind::Stream)),
+        ("catalog.queries", Self::Running(Kind::Query)),
         ("catalog.triples", Self::Triples),
         ("information_schema.schemata", Self::Schemata),
         ("information_schema.tables", Self::Tables),
@@ -79,9 +83,7 @@ impl View {
             Self::Columns => {
                 "table_catalog table_schema table_name column_name ordinal_position data_type is_nullable"
             }
-            Self::KeyColumns => {
-                "table_catalog table_schema table_name column_name ordinal_position"
-            }
+            _ => "table_catalog table_schema table_name column_name ordinal_position",
         }
     }
 
@@ -106,6 +108,12 @@ impl View {
 
     pub async fn read(self, catalog: &Catalog, grant: &Grant) -> Result<Held, Error> {
         let rows = match self {
+            Self::Running(kind) => {
+                let mut tables = catalog.list(grant).await?;
+                tables.retain(|it| it.kind() == kind);
+                let rows = catalog.streams.report(catalog, kind, &tables).await?;
+                return Ok(Held { schema: rows.schema(), rows: rows.into() });
+            }
             Self::Triples => {
                 triples::all(catalog, grant).await?.into_iter().map(Vec::from).collect()
             }

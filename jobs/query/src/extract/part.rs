@@ -23,7 +23,9 @@ use super::{
     parquet::{Pace, RowGroups},
     text::{Decoded, Span, Text},
 };
-use crate::{Error, cell::Spelling, error::excerpt, frame::Merged, host::Host, ipc, outside::Site};
+use crate::{
+    Error, Table, cell::Spelling, error::excerpt, frame::Merged, host::Host, ipc, outside::Site,
+};
 
 /// Numbers the paths and globs that a script reads.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -82,9 +84,12 @@ pub enum Stretch {
     Parquet(RowGroups),
     Arrow(Batches),
     Merged(Merged),
+    /// For [`crate::stream::Streams::read`].
+    Stream(Bytes),
 }
 
 /// Work that is best done on one of some nodes.
+#[derive(Clone)]
 pub struct Portion<T> {
     pub holders: Vec<NodeId>,
     pub bytes: u64,
@@ -100,6 +105,29 @@ impl<T> Portion<T> {
 type BatchStream = BoxStream<'static, Result<RecordBatch, Error>>;
 
 impl Scan {
+    /// Of a table whose every part has all its columns, in their order.
+    pub fn of_table(table: &Table, projection: &[usize]) -> Result<(Self, Vec<Supply>), Error> {
+        let mut decoded = projection.to_vec();
+        decoded.sort_unstable();
+        decoded.dedup();
+        let own = |&position: &usize| {
+            let name = table.schema.field(position).name().clone();
+            Supply::Own(Own { name, position, spelling: Default::default() })
+        };
+        let scan = Self {
+            table: TableId::default(),
+            name: table.name.clone(),
+            decoded: ipc::encode_schema(&table.schema.project(&decoded)?)?,
+            picks: projection
+                .iter()
+                .map(|column| decoded.partition_point(|it| it < column))
+                .collect(),
+            zoned: Vec::new(),
+            wants_all: false,
+        };
+        Ok((scan, decoded.iter().map(own).collect()))
+    }
+
     pub fn batches(
         self,
         parts: Vec<Part>,
@@ -146,6 +174,14 @@ impl Scan {
             ),
             Stretch::Merged(merged) => {
                 (merged.batches(positions, batch_rows, reader).map_err(about.clone()).boxed(), None)
+            }
+            Stretch::Stream(portion) => {
+                let streams = host
+                    .facilities
+                    .streams
+                    .ok_or_else(|| "this node reads no streams".to_owned())?;
+                let rows = streams.read(portion, positions, reader).map_err(about.clone());
+                (rows.map_ok(|it| (it.columns().to_vec(), it.num_rows()).into()).boxed(), None)
             }
             Stretch::Arrow(batches) => {
                 (batches.batches(positions, reader).map_err(about.clone()).boxed(), None)

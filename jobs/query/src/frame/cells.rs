@@ -20,7 +20,7 @@ use arrow::{
 };
 
 pub const NULL: u8 = 0;
-const PRESENT: u8 = 1;
+pub const PRESENT: u8 = 1;
 const END_OF_LIST: u8 = 2;
 
 fn sign_mask(data_type: &DataType) -> u8 {

@@ -23,10 +23,10 @@
 //!
 //! A commit holds whole rows and its position never changes, so the log can be followed as a stream.
 
-mod cells;
+pub mod cells;
 mod conform;
 mod keeper;
-mod log;
+pub mod log;
 mod lookup;
 mod overlay;
 mod protocol;
@@ -43,7 +43,6 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use dunlin_gossip::{Supervisor, seam::Timestamp};
-use dunlin_placement::Store;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
@@ -58,6 +57,7 @@ pub use self::{
     transaction::{Attempts, Freshness, RightOfWay, Transaction},
     typed::{Dataframe, Edit},
 };
+use crate::Catalog;
 
 /// What a mutable dataframe's definition has beside its schema.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -102,8 +102,12 @@ impl Base {
 }
 
 /// Lets this node keep dataframes, and look after the catalog.
-pub async fn serve(store: &Store, supervisor: &Supervisor) -> dunlin_placement::Result<()> {
+pub async fn serve(
+    catalog: &Arc<Catalog>,
+    supervisor: &Supervisor,
+) -> dunlin_placement::Result<()> {
+    let store = &catalog.store;
     let keepers = Arc::new(keeper::Keepers::new(store.clone()));
     protocol::serve(store, &keepers);
-    upkeep::start(store, supervisor, keepers).await
+    upkeep::start(catalog, supervisor, keepers).await
 }

@@ -17,7 +17,7 @@ use super::{Merged, Mutable, Segment, overlay::Overlay};
 use crate::{
     Error,
     catalog::Table,
-    extract::{File, Own, ParquetFile, Part, Portion, Reader, Scan, Stretch, Supply, TableId},
+    extract::{File, ParquetFile, Part, Portion, Reader, Scan, Stretch},
     ipc,
     outside::Site,
     plan::{
@@ -93,17 +93,11 @@ impl FrameTable {
             own,
         });
 
-        let mut decoded = projection.to_vec();
-        decoded.sort_unstable();
-        decoded.dedup();
-        let own = |&position: &usize| {
-            let name = schema.field(position).name().clone();
-            Supply::Own(Own { name, position, spelling: Default::default() })
-        };
+        let (scan, supplies) = Scan::of_table(&self.table, projection)?;
         let part = |groups| Part {
             path: current.name.as_str().into(),
             site: Site::Table,
-            supplies: decoded.iter().map(own).collect(),
+            supplies: supplies.clone(),
             stretch: Stretch::Merged(Merged { overlay: overlay.clone(), groups }),
         };
         let stored_bytes = base.segments.iter().map(Segment::bytes).sum();
@@ -122,17 +116,6 @@ impl FrameTable {
             portions.push(Portion { holders, bytes: basis.0 - base.position.0, work: part(None) });
         }
 
-        let scan = Scan {
-            table: TableId::default(),
-            name: current.name.clone(),
-            decoded: ipc::encode_schema(&schema.project(&decoded)?)?,
-            picks: projection
-                .iter()
-                .map(|column| decoded.partition_point(|it| it < column))
-                .collect(),
-            zoned: Vec::new(),
-            wants_all: false,
-        };
         let (source, schema) =
             (Source::Stored(0, scan, Vec::new()), Arc::new(schema.project(projection)?));
         let statistics = statistics(&current, &schema)?;

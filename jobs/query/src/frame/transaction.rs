@@ -70,6 +70,7 @@ impl Transaction {
         freshness: Freshness,
         claim: RightOfWay,
     ) -> Result<Self, Error> {
+        table.base()?;
         Ok(Self {
             catalog: catalog.clone(),
             shape: table.shape()?,

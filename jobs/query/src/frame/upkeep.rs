@@ -9,7 +9,7 @@ use std::{
 
 use dunlin_dag::threads;
 use dunlin_gossip::{Supervisor, codec, seam::Timestamp};
-use dunlin_placement::{Attributes, Condition, Error as Cause, FilePath, Listed, Store, Summary};
+use dunlin_placement::{Attributes, Condition, Error as Cause, FilePath, Listed, Summary};
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
@@ -135,14 +135,17 @@ struct Upkeep {
 }
 
 pub async fn start(
-    store: &Store,
+    catalog: &Arc<Catalog>,
     supervisor: &Supervisor,
     keepers: Arc<Keepers>,
 ) -> Result<(), Cause> {
-    let upkeep = Upkeep { catalog: Catalog::new(store.clone()), keepers, tables: Arc::default() };
+    let upkeep = Upkeep { catalog: catalog.clone(), keepers, tables: Arc::default() };
     for folder in [catalog::FOLDER, FOLDER] {
         let tables = upkeep.tables.clone();
-        store.observe(folder, move |path, file| hear(&mut tables.lock(), path, file)).await?;
+        catalog
+            .store
+            .observe(folder, move |path, file| hear(&mut tables.lock(), path, file))
+            .await?;
     }
     supervisor.keep("dataframes", upkeep).await?;
     Ok(())

@@ -176,7 +176,7 @@ pub fn with_whole_work_table(query: &RecursiveQueryExec) -> Result<Plan> {
 }
 
 /// With the host that the functions which it decodes are to run on.
-struct Codec(Option<Arc<Host>>);
+pub struct Codec(pub Option<Arc<Host>>);
 
 impl std::fmt::Debug for Codec {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

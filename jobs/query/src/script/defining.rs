@@ -4,7 +4,7 @@ use arrow::datatypes::Field;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::{
-    Location, Mistake, Name, Recipe, Sql, Statement, Using,
+    Location, Mistake, Name, Recipe, Sql, Statement, Streaming, Using,
     sql::Part::{Own, Users},
     statement::RECIPE,
     tokens::{Tokens, is_word},
@@ -34,6 +34,7 @@ pub enum Defining {
         may_be_absent: bool,
     },
     Compact(Name),
+    Streaming(Streaming),
 }
 
 /// What `CREATE` says of a table of any kind.
@@ -61,17 +62,21 @@ impl Tokens {
     /// `None` if it is no such statement.
     pub(super) fn about_tables(&mut self) -> Result<Option<Statement>, Mistake> {
         let at = self.at();
-        let defining = if let Some(defining) = self.creating()? {
+        let defining = if let Some(streaming) = self.streaming()? {
+            Defining::Streaming(streaming)
+        } else if let Some(defining) = self.creating()? {
             defining
         } else if self.is_at(&["DROP"])
-            && let Some(kinds) = self.kinds_after("DROP")
+            && let Some(kinds) = (self.kinds_after("DROP"))
+                .or_else(|| self.take_words("DROP STREAM").then_some(&[Kind::Stream]))
+                .or_else(|| self.take_words("DROP QUERY").then_some(&[Kind::Query]))
         {
             let may_be_absent = self.take_words("IF EXISTS");
             Defining::Drop { table: self.table_name()?, kinds, may_be_absent }
         } else if self.is_at(&["ALTER"]) {
             self.kinds_after("ALTER").ok_or(Mistake::new(
                 at,
-                "only a mutable dataframe can be altered: ALTER DATAFRAME name ADD COLUMN …",
+                "only a mutable dataframe or a query can be altered: ALTER DATAFRAME name ADD COLUMN …",
             ))?;
             let (table, ()) = (self.table_name()?, self.expect_words("ADD")?);
             let (_, may_exist) = (self.take_words("COLUMN"), self.take_words("IF NOT EXISTS"));
@@ -136,12 +141,14 @@ impl Tokens {
         let listings = [
             ("TABLES", TABLES, ""),
             ("DATASETS", TABLES, "WHERE table_kind = 'dataset'"),
-            ("DATAFRAMES", TABLES, "WHERE table_kind <> 'dataset'"),
+            ("DATAFRAMES", TABLES, "WHERE table_kind LIKE '%dataframe'"),
+            ("STREAMS", "SELECT * FROM catalog.streams", ""),
+            ("QUERIES", "SELECT * FROM catalog.queries", ""),
             ("TRIPLES", "SELECT * FROM catalog.triples", ""),
         ];
         let found = listings.into_iter().find(|(noun, ..)| self.take_words(noun));
         let (_, query, filter) = found.ok_or_else(|| {
-            self.expected("TABLES, DATASETS, DATAFRAMES, TRIPLES or COLUMNS FROM")
+            self.expected("TABLES, DATASETS, DATAFRAMES, STREAMS, QUERIES, TRIPLES or COLUMNS FROM")
         })?;
         Ok(Statement::Rowset(None, Recipe::Query(Sql::of_parts(at, [Own(query), Own(filter)])?)))
     }
@@ -184,7 +191,7 @@ impl Tokens {
         }))
     }
 
-    fn creation(&mut self, replaces: bool) -> Result<Creation, Mistake> {
+    pub(super) fn creation(&mut self, replaces: bool) -> Result<Creation, Mistake> {
         let (may_exist, name) = (self.take_words("IF NOT EXISTS"), self.table_name()?);
         let (mut columns, mut primary_key) = (Vec::new(), Vec::new());
         if self.take(Token::LParen) {
@@ -250,7 +257,7 @@ impl Tokens {
     }
 
     /// In any order.
-    fn clauses(&mut self, creation: &mut Creation) -> Result<(), Mistake> {
+    pub(super) fn clauses(&mut self, creation: &mut Creation) -> Result<(), Mistake> {
         loop {
             if creation.partition_key.is_empty()
                 && (self.take_words("PARTITION BY") || self.take_words("PARTITIONED BY"))

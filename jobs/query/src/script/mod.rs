@@ -10,6 +10,7 @@ mod defining;
 mod role;
 mod sql;
 mod statement;
+mod streaming;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -30,6 +31,7 @@ pub use self::{
     role::{Role, proofread},
     sql::Sql,
     statement::{Applying, Operand, Output, Recipe, Statement, is_definition},
+    streaming::{Alteration, Streaming},
     tokens::{Name, is_word},
     using::Using,
 };

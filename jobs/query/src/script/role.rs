@@ -47,10 +47,12 @@ impl Role {
             () if is_alone && is(first, "ROLLBACK") => Self::Rollback,
             () if is(first, "INSERT UPSERT REPLACE UPDATE DELETE TRUNCATE") => Self::Change,
             () if is(first, "CREATE") && is(second, "DATASET") => Self::Registration,
-            () if is(first, "CREATE DROP") && is(second, "DATASET MUTABLE DATAFRAME TABLE") => {
+            () if is(first, "CREATE DROP")
+                && is(second, "DATASET MUTABLE DATAFRAME TABLE STREAM QUERY") =>
+            {
                 Self::Definition
             }
-            () if is(first, "ALTER COMPACT")
+            () if is(first, "ALTER COMPACT PAUSE RESUME")
                 || is(first, "COPY") && is(preposition.as_ref(), "INTO") =>
             {
                 Self::Definition

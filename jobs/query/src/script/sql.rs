@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::ControlFlow};
 
 use datafusion::sql::sqlparser::{
-    ast::{Expr, Query, visit_expressions},
+    ast::{Expr, Query, SelectItem, SetExpr, visit_expressions},
     dialect::GenericDialect,
     parser::{Parser, ParserError},
     tokenizer::{Span, Token, TokenWithSpan, Tokenizer},
@@ -13,6 +13,7 @@ use super::{
     Location, Mistake, Using,
     tokens::{Tokens, is_word, nesting, quoted, unexpected},
 };
+use crate::Error;
 
 /// `1 + 1 + …` is a tree as deep as it is long, and trees are walked recursively.
 const MAX_CHAIN_TOKENS: usize = 4000;
@@ -184,6 +185,16 @@ impl Sql {
             }
         };
         Self::parse(at, parts.into_iter().flat_map(tokens).collect())
+    }
+
+    /// The query that selects `value`.
+    pub fn of_value(at: Location, value: Expr) -> Result<Self, Error> {
+        let mut sql =
+            Self::of_parts(at, [Part::Own("SELECT 0")]).map_err(|Mistake(_, cause)| cause)?;
+        if let SetExpr::Select(select) = &mut *sql.query.body {
+            select.projection = vec![SelectItem::UnnamedExpr(value)];
+        }
+        Ok(sql)
     }
 
     /// The query that is `keyword` and then `tokens`.

@@ -141,7 +141,7 @@ impl Tokens {
             } else if !self.take_words("VIEW") {
                 return Err(Mistake::new(
                     at,
-                    "only a dataset, a dataframe, a view or a function can be created; OUTPUT writes a file",
+                    "only a dataset, a dataframe, a stream, a query, a view or a function can be created; OUTPUT writes a file",
                 ));
             }
             let name = self.name("a name for the view")?;

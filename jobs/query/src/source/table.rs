@@ -18,7 +18,7 @@ use crate::{
     Error,
     cell::{Doubt, Spelling},
     error::{excerpt, no_such, position_of},
-    extract::{Content, Examined, Extractor, FRONT_BYTES, Own, Supply, TableId},
+    extract::{Content, Examined, Extractor, FRONT_BYTES, Own, Supply, TableId, text::Text},
 };
 
 const SAMPLED_FILES: usize = 64;
@@ -111,6 +111,19 @@ impl FileTable {
 
     pub fn partition_key(&self) -> &[String] {
         &self.reading.partition_key
+    }
+
+    /// How its one file is read, if that can be done as it grows.
+    pub async fn as_growing_text(&self) -> Result<(Text, Vec<Supply>), Error> {
+        let (member, columns) = (&self.members[0], 0..self.schema.fields().len());
+        match self.examine(member).await? {
+            file @ Examined { content: Content::Text(text), .. } if text.is_splittable() => {
+                Ok((text.clone(), columns.map(|it| self.supply(member, file, it)).collect()))
+            }
+            _ => {
+                Err(format!("only plain text can be followed, which {} is not", self.name()).into())
+            }
+        }
     }
 
     pub(super) fn name(&self) -> String {

@@ -188,7 +188,10 @@ impl Applying<'_> {
 
 impl Run<'_> {
     /// With the job that has computed them, if any. It keeps them until it is dropped.
-    async fn rows(&mut self, input: Input) -> Result<(Batches, Option<Arc<(Job, Report)>>), Error> {
+    pub(super) async fn rows(
+        &mut self,
+        input: Input,
+    ) -> Result<(Batches, Option<Arc<(Job, Report)>>), Error> {
         let rowset = match input {
             Input::Job(rowset, _) => rowset,
             Input::Here(local, schema) => {

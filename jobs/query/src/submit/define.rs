@@ -42,6 +42,17 @@ impl Run<'_> {
             Effect::AddColumn(table, field, default) => {
                 self.add_column(&table, field, default).await
             }
+            Effect::CreateQuery(definition, condition, lineage) => {
+                self.lineage.push(lineage);
+                Box::pin(self.carry_out(Effect::Create(definition, condition, None))).await
+            }
+            Effect::Redefine(table, definition, lineage) => {
+                self.lineage.extend(lineage);
+                self.origin.tables.confirm(false).await?;
+                self.redefine(&table, &definition).await?;
+                self.fence(&table, false).await
+            }
+            Effect::Push(table, change) => self.push(&table, change).await,
             Effect::Drop(table) => self.drop_table(&table).await,
             Effect::Compact(table) => frame::compact(&catalog.store, table, false).await,
         }
@@ -74,8 +85,21 @@ impl Run<'_> {
         mutable.defaults.push(default);
         let fields: Vec<_> = table.schema.fields().iter().cloned().chain([field.into()]).collect();
         let (schema, body) = (ipc::encode_schema(&Schema::new(fields))?, Body::Mutable(mutable));
-        let (label, file) =
-            (codec::encode(&Definition { schema, body, ..table.definition.clone() }), &table.file);
+        self.redefine(table, &Definition { schema, body, ..table.definition.clone() }).await
+    }
+
+    /// The statement has taken effect, and the swarm will see to the rest if this fails.
+    async fn fence(&mut self, table: &Table, is_dropped: bool) -> Result<(), Error> {
+        let catalog = &self.origin.tables.catalog;
+        if let Err(error) = catalog.streams.fence(catalog, table, is_dropped).await {
+            self.settled
+                .warn(vec![format!("`{}` may go on as it was for a moment: {error}", table.name)]);
+        }
+        Ok(())
+    }
+
+    async fn redefine(&self, table: &Table, definition: &Definition) -> Result<(), Error> {
+        let (label, file) = (codec::encode(definition), &table.file);
         let relabelled = self
             .origin
             .store
@@ -86,7 +110,7 @@ impl Run<'_> {
         unless_overtaken(relabelled, table)
     }
 
-    async fn drop_table(&self, table: &Arc<Table>) -> Result<(), Error> {
+    async fn drop_table(&mut self, table: &Arc<Table>) -> Result<(), Error> {
         let (catalog, file) = (&self.origin.tables.catalog, &table.file);
         let removed = catalog
             .store
@@ -94,6 +118,7 @@ impl Run<'_> {
             .remove_if(&file.path, Condition::IfGeneration(file.summary.generation))
             .await;
         catalog.forget(table);
-        unless_overtaken(removed, table)
+        unless_overtaken(removed, table)?;
+        self.fence(table, true).await
     }
 }

@@ -5,6 +5,7 @@ mod compile;
 mod define;
 mod explain;
 mod prepare;
+mod push;
 mod run;
 mod tables;
 mod title;

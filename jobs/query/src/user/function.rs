@@ -3,7 +3,7 @@
 use std::{
     fmt,
     hash::{Hash, Hasher},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use arrow::datatypes::{DataType, Field, Schema};
@@ -74,11 +74,23 @@ pub struct UserFunction {
 }
 
 impl UserFunction {
-    fn evaluate(&self, arguments: ScalarFunctionArgs) -> Result<ColumnarValue, Error> {
-        let host = self
+    fn host(&self) -> Result<&Arc<Host>, Error> {
+        Ok(self
             .host
             .as_ref()
-            .ok_or_else(|| format!("`{}` can be called only on rows", self.name))?;
+            .ok_or_else(|| format!("`{}` can be called only on rows", self.name))?)
+    }
+
+    /// Now, and not at its first call.
+    pub fn start(&self) -> Result<(), Error> {
+        let routine =
+            tokio::task::block_in_place(|| Routine::new(&self.declaration.code, self.host()?))?;
+        *self.routine.lock() = Some(routine);
+        Ok(())
+    }
+
+    fn evaluate(&self, arguments: ScalarFunctionArgs) -> Result<ColumnarValue, Error> {
+        let host = self.host()?;
         let routine = &mut *self.routine.lock();
         let routine = match routine {
             Some(routine) => routine,
@@ -96,6 +108,9 @@ impl UserFunction {
                 .call(row.iter().map(|(_, value)| Argument::Value(value.clone())).collect(), None);
             let pushed = value
                 .and_then(|value| column.push_value(&value).map_err(|cause| routine.blame(&cause)));
+            if pushed.is_err() && routine.is_spent() {
+                host.is_spent.store(true, Relaxed);
+            }
             pushed.map_err(|cause| on_row(cause, &row))?;
         }
         Ok(ColumnarValue::Array(column.finish()?))

@@ -5,8 +5,8 @@ use std::{path::PathBuf, time::Duration};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::{
-    browse, download, fsck, jobs, keys, logging::LogFormat, members, node, script, status, swarm,
-    tail, upload,
+    browse, download, fsck, jobs, keys, logging::LogFormat, members, node, script, status, stream,
+    swarm, tail, upload,
 };
 
 const EXIT_CODES: &str = "Exit codes: 0 success, 2 a wrong call, 3 a condition failed, 4 too few \
@@ -132,6 +132,9 @@ pub enum Command {
     /// List, inspect, wait for and cancel jobs
     #[command(subcommand)]
     Jobs(jobs::JobsCommand),
+    /// Push events into a stream, or watch them
+    #[command(subcommand)]
+    Stream(stream::StreamCommand),
 }
 
 pub fn key_value(text: &str) -> Result<(String, String), String> {

@@ -20,6 +20,7 @@ mod script;
 mod shell;
 mod ship;
 mod status;
+mod stream;
 mod swarm;
 mod tail;
 mod throwaway;
@@ -68,6 +69,7 @@ async fn run(global: &Global, command: Command) -> Result<()> {
         Command::Trim { path, before } => browse::trim(global, &path, before).await,
         Command::Run { script, args } => script::run(global, &script, args).await,
         Command::Sql { text, args } => script::sql(global, text, args).await,
+        Command::Stream(command) => stream::run(global, command).await,
         Command::Jobs(command) => jobs::run(global, command).await,
     }
 }

@@ -34,8 +34,11 @@ pub fn info(question: impl Question, descriptor: FlightDescriptor) -> Reply<Flig
 }
 
 pub async fn data<Q: Question>(question: Q, peer: &Peer) -> Reply<Data> {
-    let tables =
-        if Q::IS_ABOUT_TABLES { peer.catalog.list(&peer.grant).await } else { Ok(Vec::new()) };
+    let tables = if Q::IS_ABOUT_TABLES {
+        peer.tables.catalog.list(&peer.grant).await
+    } else {
+        Ok(Vec::new())
+    };
     let batch = question.answer(&tables.doing("list the tables").map_err(status)?)?;
     let encoder = FlightDataEncoderBuilder::new().with_schema(batch.schema());
     Ok(Response::new(encoder.build(stream::iter([Ok(batch)])).map_err(Status::from).boxed()))

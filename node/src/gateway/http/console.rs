@@ -25,6 +25,7 @@ pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
         "jobs.js",
         "main.js",
         "query.js",
+        "streams.js",
         "style.css",
         "swarm.js"
     ];

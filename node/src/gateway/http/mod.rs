@@ -4,6 +4,7 @@ mod console;
 mod files;
 mod problem;
 mod scripts;
+mod streams;
 mod uploads;
 
 use std::sync::Arc;
@@ -44,6 +45,7 @@ pub fn answerer(shared: &Arc<Shared>) -> Answerer {
             get(files::read).put(uploads::put).post(uploads::append).delete(files::remove),
         )
         .route("/v1/run", post(scripts::run))
+        .route("/v1/streams/{name}", get(streams::watch).post(streams::push))
         .route("/v1/jobs", get(scripts::jobs))
         .route("/v1/jobs/{id}", get(scripts::job).delete(scripts::cancel))
         .route("/v1/jobs/{id}/rows", get(scripts::rows))
@@ -156,10 +158,13 @@ async fn ready(State(shared): State<Arc<Shared>>) -> impl IntoResponse {
     )
 }
 
-async fn scrape(State(shared): State<Arc<Shared>>) -> Reply<impl IntoResponse> {
+async fn scrape(
+    State(shared): State<Arc<Shared>>,
+    Extension(peer): Caller,
+) -> Reply<impl IntoResponse> {
     Ok((
         [(header::CONTENT_TYPE, metrics::CONTENT_TYPE)],
-        shared.scrape().await.map_err(Problem::other)?,
+        shared.scrape(&peer.grant).await.map_err(Problem::other)?,
     ))
 }
 

@@ -53,6 +53,10 @@ impl Problem {
         }
     }
 
+    pub fn json(&self) -> serde_json::Value {
+        json!({ "error": { "kind": self.kind, "message": self.message } })
+    }
+
     /// Has an error of this side logged.
     pub fn note(response: &Response, visit: &Visit) {
         if let Some(problem) =
@@ -93,8 +97,7 @@ impl From<Breach> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let body = Json(json!({ "error": { "kind": self.kind, "message": self.message } }));
-        let mut response = (self.status, body).into_response();
+        let mut response = (self.status, Json(self.json())).into_response();
         if self.status == StatusCode::UNAUTHORIZED {
             response.headers_mut().insert(
                 header::WWW_AUTHENTICATE,

@@ -39,7 +39,7 @@ const MAX_ZSTD_WINDOW_LOG: u32 = 23;
 pub struct Inflow {
     bytes: Pin<Box<dyn AsyncBufRead + Send>>,
     /// Unless it was compressed, or is chunked.
-    length: Option<u64>,
+    pub length: Option<u64>,
     visit: Arc<Visit>,
 }
 

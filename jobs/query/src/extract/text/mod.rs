@@ -24,7 +24,7 @@ use self::layout::Layout;
 pub use self::{
     csv::CsvOptions,
     framing::{Framer, Grammar, Passage, State},
-    json::JsonRows,
+    json::{JsonRows, rows_of_json},
     pattern::Pattern,
     sample::Sample,
     scan::Span,

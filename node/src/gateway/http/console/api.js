@@ -28,6 +28,12 @@ export async function send(route, options = {}) {
 
 export const ask = async (route, options) => (await send(route, options)).json();
 
+export async function rows(script, params, signal) {
+  const headers = { "content-type": "application/json" };
+  const answer = await send("run", { method: "POST", headers, body: JSON.stringify({ script, params }), signal });
+  return (await answer.text()).split("\n").filter(Boolean).map((line) => JSON.parse(line));
+}
+
 /**
  * Draws what `load` returns, again whenever that changes, until `signal` says that the page was left.
  * What was drawn stays through a failure, beneath its message.

@@ -1,16 +1,10 @@
 // The tables, and each with its columns, its triples and its lineage.
 
-import { send } from "./api.js";
+import { rows } from "./api.js";
 import { card, empty, facts, html, link, show, svg, table } from "./dom.js";
 
 const [WIDTH, HEIGHT, GAP_X, GAP_Y] = [208, 48, 56, 16];
 const [NAME_CHARS, MAX_BOXES] = [26, 200];
-
-async function rows(script, params, signal) {
-  const headers = { "content-type": "application/json" };
-  const answer = await send("run", { method: "POST", headers, body: JSON.stringify({ script, params }), signal });
-  return (await answer.text()).split("\n").filter(Boolean).map((line) => JSON.parse(line));
-}
 
 /** The catalog, as `values(relation, object)` and the other way round. */
 async function load(signal) {

@@ -6,6 +6,7 @@ import { colourOf, html, problem, show } from "./dom.js";
 import { file, folder } from "./files.js";
 import { job, jobs } from "./jobs.js";
 import { query } from "./query.js";
+import { stream, streams } from "./streams.js";
 import { swarm } from "./swarm.js";
 
 // Each with the tab that it belongs to.
@@ -15,11 +16,13 @@ const PAGES = new Map([
   ["file", [file, "files"]],
   ["tables", [catalog, "tables"]],
   ["table", [entry, "tables"]],
+  ["streams", [streams, "streams"]],
+  ["stream", [stream, "streams"]],
   ["query", [query, "query"]],
   ["jobs", [jobs, "jobs"]],
   ["job", [job, "jobs"]],
 ]);
-const TABS = { swarm: "Swarm", files: "Files", tables: "Tables", query: "Query", jobs: "Jobs" };
+const TABS = { swarm: "Swarm", files: "Files", tables: "Tables", streams: "Streams", query: "Query", jobs: "Jobs" };
 
 let key = null;
 let leaving = new AbortController();

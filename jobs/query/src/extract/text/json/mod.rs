@@ -5,6 +5,7 @@
 
 mod leaves;
 mod shape;
+mod strict;
 
 use std::{ops::Range, sync::Arc};
 
@@ -17,7 +18,7 @@ use arrow::{
 };
 
 use self::leaves::Leaves;
-pub use self::shape::examine;
+pub use self::{shape::examine, strict::rows_of_json};
 use super::{Decoded, Decoder, NewKeys};
 use crate::{Error, cell::Spelling, error::excerpt, extract::Wanted};
 

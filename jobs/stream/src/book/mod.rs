@@ -1,0 +1,484 @@
+//! A book: a log of events and an ordered table of entries, which change together.
+//!
+//! It is a log-structured merge tree whose write-ahead log is a Dunlin file, and is also what its
+//! readers follow. The file's label lists the **runs**, which hold the entries as of some offset. The
+//! records after that are replayed into memory.
+//!
+//! One node owns a book. It takes it by appending a record, and appends each later one on condition of
+//! the version that its last has left. After any error it drops the [`Book`], with all that it has not
+//! committed, and so never has to ask what became of a write.
+
+mod follow;
+mod layers;
+pub mod record;
+mod run;
+mod tiers;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::{BufMut, Bytes, BytesMut};
+use dunlin_gossip::codec;
+use dunlin_placement::{
+    Attributes, Condition, Error as Cause, FilePath, Files, Snapshot, Store, Version, Written,
+};
+use dunlin_query::stream::Reader;
+use futures::future::try_join_all;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+pub use self::{
+    follow::Follower,
+    layers::{Entry, Layers},
+    record::{Bookmark, Cursor, Event, Faults, Header, Marks, Position, Record, Standing, garbled},
+    run::{Cache, Listing, Run},
+};
+use self::{record::put_field, tiers::Job};
+use crate::{Result, row};
+
+/// The first byte of each key.
+pub mod space {
+    /// A table's rows, by id. An event with such an id is the entry's change too.
+    pub const ROW: u8 = b'r';
+    /// A table's records, by their last position.
+    pub const RECORD: u8 = b'p';
+    /// The id of an event that no entry follows.
+    pub const PASSING: u8 = b'-';
+    /// After all keys.
+    pub const END: &[u8] = &[0xff];
+}
+
+const MIN_RECENT_BYTES: usize = 128 << 10;
+const MAX_RECENT_BYTES: usize = 24 << 20;
+/// What an entry takes in memory beside its bytes.
+const ENTRY_BYTES: usize = 96;
+const ARENA_BYTES: usize = 32 << 10;
+/// With so many, the owner waits for a merge.
+const MAX_RUNS: usize = 40;
+const QUIET_AFTER: Duration = Duration::from_secs(20);
+pub const READ_BYTES: u64 = 1 << 20;
+
+/// What the books of one node share.
+#[derive(Clone)]
+pub struct Library {
+    pub store: Store,
+    cache: Arc<Cache>,
+    recent_bytes: usize,
+    /// The books that have entries in memory.
+    writing: Arc<AtomicUsize>,
+}
+
+impl Library {
+    pub fn new(store: Store, memory_bytes: usize) -> Self {
+        // A book that is being flushed has its entries twice.
+        Self {
+            store,
+            cache: Cache::new(memory_bytes / 2),
+            recent_bytes: memory_bytes / 4,
+            writing: Arc::default(),
+        }
+    }
+}
+
+/// A book's label.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Shelf {
+    /// The runs have the entries of the records before this offset.
+    pub flushed: u64,
+    pub runs: Vec<Listing>,
+}
+
+impl Shelf {
+    pub async fn of(files: &Files, file: &Snapshot) -> Result<Self> {
+        let label = files.label(file).await?;
+        Ok(if label.is_empty() { Self::default() } else { codec::decode(&label)? })
+    }
+
+    pub async fn open(&self, reader: &Reader, cache: &Arc<Cache>) -> Result<Layers> {
+        let runs = self.runs.iter().map(|it| Run::open(it.clone(), reader.clone(), cache.clone()));
+        Ok(Layers { runs: try_join_all(runs).await?, ..Layers::default() })
+    }
+
+    /// Of the entries in memory it takes those that `is_wanted`.
+    pub async fn load(
+        &self,
+        files: &Files,
+        file: &Snapshot,
+        cache: &Arc<Cache>,
+        is_wanted: fn(&[u8]) -> bool,
+    ) -> Result<Layers> {
+        let (mut layers, mut offset) =
+            (self.open(&Reader::Client(files.clone().into()), cache).await?, self.flushed);
+        while offset < file.summary.size {
+            for record in Record::read(files, file, offset, 4 * READ_BYTES).await? {
+                layers.replay(&record, is_wanted);
+                offset = record.end;
+            }
+        }
+        Ok(layers)
+    }
+}
+
+/// The file, which is made empty if it is absent.
+pub async fn ensure(files: &Files, path: &FilePath) -> Result<Snapshot> {
+    if let Some(file) = files.snapshot(path).await? {
+        return Ok(file);
+    }
+    match files
+        .put(path, files.payload(path, &[], Attributes::default()).await?, Condition::IfAbsent)
+        .await
+    {
+        Ok(_) | Err(Cause::Exists) => Ok(files.snapshot(path).await?.ok_or(Cause::NotFound)?),
+        Err(cause) => Err(cause.into()),
+    }
+}
+
+/// Changes nothing but its version, on which its owner's next record is conditional.
+pub async fn fence(files: &Files, file: &Snapshot) -> Result<Written, Cause> {
+    let nothing = files.payload(&file.path, &[], Attributes::default()).await?;
+    files.append_if(&file.path, nothing, Condition::IfGeneration(file.summary.generation)).await
+}
+
+/// Counts a book among those that share the memory for entries.
+struct Share(Arc<AtomicUsize>);
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+pub struct Book {
+    library: Library,
+    pub path: FilePath,
+    term: Version,
+    pub version: Version,
+    /// The offsets that the file has, and that of its last record.
+    pub start: u64,
+    pub end: u64,
+    last_record: u64,
+    /// With what has not been committed.
+    pub layers: Layers,
+    pub header: Header,
+    pub committed: Header,
+    /// Of the next record.
+    events: Vec<u8>,
+    entries: Vec<u8>,
+    arena: BytesMut,
+    flushed: u64,
+    /// With the offset that it flushes to.
+    flush: Option<(Job, u64)>,
+    merges: Vec<Job>,
+    runs_begun: u64,
+    share: Option<Share>,
+    written: Instant,
+    swept: Instant,
+}
+
+impl Book {
+    /// Takes it from whoever owns it.
+    pub async fn open(library: &Library, path: FilePath) -> Result<Self> {
+        let (files, mut tries) = (library.store.files(), 0);
+        // It takes the book first and reads it then, or a busy owner would never let it.
+        let (file, shelf, mut book) = loop {
+            let file = ensure(files, &path).await?;
+            let (header, shelf) =
+                futures::try_join!(Header::last(files, Some(&file)), Shelf::of(files, &file))?;
+            let mut book = Self::at(library, &file, header, shelf.flushed);
+            match book.append(None).await {
+                Ok(()) => break (file, shelf, book),
+                Err(dunlin_query::Error::Swarm(Cause::WrongVersion { .. })) if tries < 3 => {
+                    tries += 1;
+                    fence(files, &file).await?;
+                }
+                Err(error) => return Err(error),
+            }
+        };
+        (book.term, book.layers) =
+            (book.version, shelf.load(files, &file, &library.cache, |_| true).await?);
+        if !shelf.runs.is_empty() || file.summary.size > MIN_RECENT_BYTES as u64 / 4 {
+            book.sweep();
+        }
+        Ok(book)
+    }
+
+    fn at(library: &Library, file: &Snapshot, header: Header, flushed: u64) -> Self {
+        Self {
+            library: library.clone(),
+            path: file.path.clone(),
+            term: Version::default(),
+            version: file.summary.version,
+            start: file.summary.start,
+            end: file.summary.size,
+            last_record: 0,
+            layers: Layers::default(),
+            committed: header.clone(),
+            header,
+            events: Vec::new(),
+            entries: Vec::new(),
+            arena: BytesMut::new(),
+            flushed,
+            flush: None,
+            merges: Vec::new(),
+            runs_begun: 0,
+            share: None,
+            written: Instant::now(),
+            swept: Instant::now(),
+        }
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.library.store
+    }
+
+    pub async fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        self.layers.get(key).await
+    }
+
+    /// See [`Layers::page`].
+    pub async fn page(&self, from: &[u8], to: &[u8], most: usize) -> Result<Vec<Entry>> {
+        self.layers.page(from, to, most).await
+    }
+
+    fn remember(&mut self, key: &[u8], value: &[&[u8]]) {
+        let length = key.len() + value.iter().map(|it| it.len()).sum::<usize>();
+        if self.arena.capacity() < length {
+            self.arena = BytesMut::with_capacity(length.max(ARENA_BYTES));
+        }
+        [key].iter().chain(value).for_each(|it| self.arena.put_slice(it));
+        let mut value = self.arena.split().freeze();
+        self.layers.recent.insert(value.split_to(key.len()), value);
+    }
+
+    /// `value` is not empty.
+    pub fn put(&mut self, key: &[u8], value: &[u8]) {
+        put_field(&mut self.entries, &[key]);
+        put_field(&mut self.entries, &[value]);
+        self.remember(key, &[value]);
+    }
+
+    pub fn delete(&mut self, key: &[u8]) {
+        self.put(key, &[]);
+    }
+
+    /// An event for the next stage. Its id is `id`'s parts, and its rows are cells.
+    pub fn pass_on(&mut self, id: &[&[u8]], old: Option<&[u8]>, new: Option<&[u8]>) {
+        self.header.position.0 += 1;
+        self.events.put_u8(Marks::NONE.0);
+        self.events.put_u32_le(1 + id.iter().map(|it| it.len() as u32).sum::<u32>());
+        self.events.put_u8(space::PASSING);
+        id.iter().for_each(|it| self.events.put_slice(it));
+        for cells in [old, new] {
+            match cells {
+                Some(cells) => {
+                    put_field(&mut self.events, &[&row::front(self.header.position, 0), cells])
+                }
+                None => put_field(&mut self.events, &[]),
+            }
+        }
+    }
+
+    /// Changes a table's row. `old` is what `key` has, and `new` are cells and their layout.
+    pub fn revise(
+        &mut self,
+        marks: Marks,
+        key: &[u8],
+        old: Option<&[u8]>,
+        new: Option<(&[u8], u8)>,
+    ) {
+        self.header.position.0 += 1;
+        self.header.rows =
+            (self.header.rows + u64::from(new.is_some())).saturating_sub(old.is_some().into());
+        let front = row::front(self.header.position, new.map_or(0, |(_, layout)| layout));
+        let new = new.map_or([&[][..]; 2], |(cells, _)| [&front, cells]);
+        self.events.put_u8(marks.0);
+        [&[key][..], &[old.unwrap_or_default()], &new]
+            .iter()
+            .for_each(|it| put_field(&mut self.events, it));
+        self.remember(key, &new);
+    }
+
+    /// An event that changes no row.
+    pub fn announce(&mut self, event: Event) {
+        self.header.position.0 += 1;
+        event.write(&mut self.events);
+    }
+
+    /// Of the next record.
+    pub fn pending_bytes(&self) -> usize {
+        self.events.len() + self.entries.len()
+    }
+
+    async fn append(&mut self, label: Option<Bytes>) -> Result<()> {
+        let (files, now) = (self.library.store.files(), self.library.store.rpc().env.now());
+        self.header.events = (self.header.position.0 - self.committed.position.0) as u32;
+        self.header.time = now;
+        let (events, entries) =
+            (std::mem::take(&mut self.events), std::mem::take(&mut self.entries));
+        let bytes = Record::encode(&events, &entries, &self.header);
+        drop((events, entries));
+        let mut payload = files.payload(&self.path, &bytes, Attributes::default()).await?;
+        if let Some(label) = label {
+            payload = payload.labelled(label, None)?;
+        }
+        self.version = files.append_after(&self.path, payload, self.version).await?.version;
+        (self.last_record, self.end) = (self.end, self.end + bytes.len() as u64);
+        self.committed = self.header.clone();
+        Ok(())
+    }
+
+    /// Writes a record, if there is anything to say.
+    pub async fn commit(&mut self) -> Result<()> {
+        if self.events.get(1 + size_of::<u32>()).is_some_and(|space| *space != space::PASSING) {
+            self.put(&record_key(self.header.position), &self.end.to_be_bytes());
+        }
+        let has_news = self.pending_bytes() > 0 || self.header != self.committed;
+        let replaced = self.shelve().await?;
+        if has_news || replaced.is_some() {
+            let runs = self.layers.runs.iter().map(|it| it.listing.clone());
+            let label = replaced
+                .is_some()
+                .then(|| codec::encode(&Shelf { flushed: self.flushed, runs: runs.collect() }));
+            self.append(label).await?;
+        }
+        if has_news {
+            self.written = Instant::now();
+        }
+        for path in replaced.into_iter().flatten() {
+            let files = self.library.store.files().clone();
+            self.library.store.rpc().env.spawn(async move { files.remove(&path).await.ok() });
+        }
+        self.begin_jobs()
+    }
+
+    fn is_full(&mut self) -> bool {
+        let writing = &self.library.writing;
+        self.share.take_if(|_| self.layers.recent.is_empty() && self.flush.is_none());
+        if self.share.is_none() && !self.layers.recent.is_empty() {
+            writing.fetch_add(1, Relaxed);
+            self.share = Some(Share(writing.clone()));
+        }
+        let room = self.library.recent_bytes / writing.load(Relaxed).max(1);
+        self.unflushed_bytes() as usize + self.layers.recent.len() * ENTRY_BYTES
+            > room.clamp(MIN_RECENT_BYTES, MAX_RECENT_BYTES)
+    }
+
+    fn unflushed_bytes(&self) -> u64 {
+        self.end - self.flush.as_ref().map_or(self.flushed, |(_, offset)| *offset)
+    }
+
+    /// Takes in the runs that are ready, and waits for those that must be. If there are any, it
+    /// returns the runs that they replace.
+    async fn shelve(&mut self) -> Result<Option<Vec<FilePath>>> {
+        let (is_full, mut replaced) = (self.is_full(), None::<Vec<_>>);
+        if let Some((job, offset)) = self.flush.take_if(|(job, _)| is_full || job.has_ended()) {
+            self.layers.runs.splice(..0, job.run().await?);
+            (self.layers.frozen, self.flushed, replaced) = (None, offset, Some(Vec::new()));
+        }
+        let must_wait = self.layers.runs.len() >= MAX_RUNS;
+        for job in Vec::from_iter(self.merges.extract_if(.., |it| must_wait || it.has_ended())) {
+            let first = self
+                .layers
+                .runs
+                .iter()
+                .position(|it| job.replaces.contains(&it.listing.id))
+                .unwrap_or(0);
+            let old = self.layers.runs.splice(first..first + job.replaces.len(), job.run().await?);
+            replaced.get_or_insert_default().extend(old.map(|it| it.listing.pin.path().clone()));
+        }
+        Ok(replaced)
+    }
+
+    fn begin(&mut self, layers: Layers, is_bottom: bool) -> Result<Job> {
+        self.runs_begun += 1;
+        let path = tiers::run_path(&self.path, self.term, self.runs_begun)?;
+        Ok(Job::start(&self.library, path, layers, is_bottom))
+    }
+
+    fn begin_jobs(&mut self) -> Result<()> {
+        let is_worth_it = self.is_quiet() && self.unflushed_bytes() > MIN_RECENT_BYTES as u64 / 4;
+        if self.flush.is_none() && (self.is_full() || is_worth_it) {
+            let frozen = Some(Arc::new(std::mem::take(&mut self.layers.recent)));
+            self.layers.frozen.clone_from(&frozen);
+            let job =
+                self.begin(Layers { frozen, ..Layers::default() }, self.layers.runs.is_empty())?;
+            self.flush = Some((job, self.end));
+        }
+        let is_free =
+            |run: &Run| self.merges.iter().all(|it| !it.replaces.contains(&run.listing.id));
+        let sizes: Vec<_> =
+            self.layers.runs.iter().map(|it| is_free(it).then(|| it.bytes())).collect();
+        if let Some(range) = tiers::worth_merging(&sizes) {
+            let layers =
+                Layers { runs: self.layers.runs[range.clone()].to_vec(), ..Layers::default() };
+            let job = self.begin(layers, range.end == sizes.len())?;
+            self.merges.push(job);
+        } else if self.is_at_rest()
+            && self.runs_begun > 0
+            && self.swept.elapsed() > self.store().ring().settings.lease()
+        {
+            self.sweep();
+        }
+        Ok(())
+    }
+
+    /// No job is under way.
+    fn sweep(&mut self) {
+        let linked = self.layers.runs.iter().map(|it| it.listing.pin.path().clone()).collect();
+        tiers::sweep(&self.library, &self.path, (self.term, self.runs_begun + 1), linked);
+        self.swept = Instant::now();
+    }
+
+    pub fn is_quiet(&self) -> bool {
+        self.written.elapsed() > QUIET_AFTER
+    }
+
+    pub fn is_at_rest(&self) -> bool {
+        self.flush.is_none() && self.merges.is_empty()
+    }
+
+    /// How much of the log could go, once no reader needs what lies before `offset`.
+    pub fn spare(&self, offset: u64) -> u64 {
+        offset.min(self.flushed).min(self.last_record).saturating_sub(self.start)
+    }
+
+    pub async fn trim(&mut self, offset: u64) -> Result<()> {
+        let (before, unchanged) =
+            (self.start + self.spare(offset), Condition::IfVersion(self.version));
+        if before > self.start {
+            self.version =
+                self.store().files().trim_if(&self.path, before, unchanged).await?.version;
+            self.start = before;
+        }
+        Ok(())
+    }
+}
+
+pub fn record_key(last: Position) -> Vec<u8> {
+    [&[space::RECORD][..], &last.0.to_be_bytes()].concat()
+}
+
+/// The smallest key that is greater than `key`.
+pub fn just_after(key: &[u8]) -> Vec<u8> {
+    [key, &[0]].concat()
+}
+
+/// The smallest key that is greater than all that begin with `prefix`.
+pub fn past(prefix: &[u8]) -> Bytes {
+    dunlin_gossip::seam::KeyRange::with_prefix(prefix).end.unwrap_or(space::END.into())
+}
+
+/// Bytes that sort as the number does.
+pub fn sortable(number: i64) -> [u8; 8] {
+    (number ^ i64::MIN).to_be_bytes()
+}
+
+/// Of the first bytes, which [`sortable`] has made.
+pub fn number_in(bytes: &[u8]) -> Result<i64> {
+    Ok(i64::from_be_bytes(*bytes.first_chunk().ok_or_else(garbled)?) ^ i64::MIN)
+}

@@ -1,0 +1,58 @@
+//! What managers ask of workers, and of each other. Both are answered at once, from memory.
+
+use std::time::Duration;
+
+use dunlin_gossip::{Call, seam::Lane};
+use dunlin_placement::{Generation, Version};
+use dunlin_query::stream::ObjectId;
+use serde::{Deserialize, Serialize};
+
+use crate::plan::FragmentId;
+
+/// The generation of the charter that its leader has written.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Term(pub Generation);
+
+/// All that a node is to run of one table.
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    pub name: String,
+    pub table: ObjectId,
+    pub term: Term,
+    /// When it changes, so has the query's definition.
+    pub defined: Version,
+    /// Each with the offset before which its book is no longer read.
+    pub fragments: Vec<(FragmentId, u64)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Account {
+    pub fragment: FragmentId,
+    pub read_to: Vec<u64>,
+    pub is_working: bool,
+    /// Why it has not worked, and for how long.
+    pub failure: Option<(String, Duration)>,
+}
+
+impl Call for Order {
+    const METHOD: &'static str = "stream.order";
+    /// `None` if the node has had an order of a later term.
+    type Reply = Option<Vec<Account>>;
+
+    fn lane(&self) -> Lane {
+        Lane::Probe
+    }
+}
+
+/// Whether the node leads that table.
+#[derive(Serialize, Deserialize)]
+pub struct Leads(pub ObjectId);
+
+impl Call for Leads {
+    const METHOD: &'static str = "stream.leads";
+    type Reply = bool;
+
+    fn lane(&self) -> Lane {
+        Lane::Probe
+    }
+}

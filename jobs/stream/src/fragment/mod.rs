@@ -1,0 +1,75 @@
+//! The work that never ends: a part of a query's stage, the book of a dataframe's changes, or the
+//! following of a file. Each goes on from what its book says, wherever it is started.
+
+mod inflow;
+mod input;
+mod mirror;
+mod stage;
+
+use std::sync::Arc;
+
+use dunlin_gossip::seam::Timestamp;
+use dunlin_query::{
+    Facilities, Table,
+    stream::{Body, ObjectId},
+};
+use parking_lot::Mutex;
+
+use crate::{
+    Client, Result,
+    book::Library,
+    plan::{FragmentId, Plan},
+};
+
+/// What a node gives its fragments.
+#[derive(Clone)]
+pub struct Site {
+    pub client: Client,
+    pub library: Library,
+    pub facilities: Arc<Facilities>,
+}
+
+/// What passes between a running fragment and its manager.
+#[derive(Default)]
+pub struct Liaison {
+    pub table: Option<Arc<Table>>,
+    /// When the oldest event was pushed that it has come by and not committed.
+    pub behind_since: Option<Timestamp>,
+    /// That it has written.
+    pub events: u64,
+    /// The offsets that it has committed, in each book that it reads.
+    pub read_to: Vec<u64>,
+    /// Its own book is no longer needed before this offset.
+    pub trim_to: u64,
+    /// Whether it has got as far as its first record.
+    pub is_working: bool,
+}
+
+/// Those of `table`. A dataframe's runs only while it is followed.
+pub fn fragments(table: &Table) -> Result<Vec<FragmentId>> {
+    Ok(match &table.body {
+        Body::Query(query) => Plan::of(query)?.fragments(query.edition).collect(),
+        Body::Stream(stream) => stream.inflow.iter().map(|_| FragmentId::default()).collect(),
+        Body::Mutable(_) | Body::Immutable => vec![FragmentId::default()],
+        Body::Dataset(_) => Vec::new(),
+    })
+}
+
+/// Returns only with an error, or if its table is gone or has another plan.
+pub async fn run(
+    site: Site,
+    name: String,
+    id: ObjectId,
+    fragment: FragmentId,
+    liaison: Arc<Mutex<Liaison>>,
+) -> Result<()> {
+    let Some(table) = site.client.catalog.find(&name).await?.filter(|it| it.id == id) else {
+        return Ok(());
+    };
+    liaison.lock().table = Some(table.clone());
+    match &table.body {
+        Body::Query(_) => stage::run(site, table, fragment, liaison).await,
+        Body::Stream(_) => inflow::run(site, table, liaison).await,
+        _ => mirror::run(site, table, liaison).await,
+    }
+}

@@ -1,0 +1,87 @@
+//! Letting go of a table's old events.
+//!
+//! The rows that old records have written and that still stand are written again, so that what is
+//! left of the log always adds up to the table. That is worth it only when most of the log is dead.
+
+use std::time::Duration;
+
+use dunlin_query::{Catalog, Table};
+use tokio::time::Instant;
+
+use crate::{
+    Result,
+    book::{Book, Marks, READ_BYTES, Record, Standing, record_key},
+    report, row,
+};
+
+/// The log keeps so many events for each row, however old they are.
+const EVENTS_PER_ROW: u64 = 3;
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+const MAX_WAIT: Duration = Duration::from_secs(600);
+
+pub struct History {
+    due: Instant,
+    trimmed: Instant,
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self { due: Instant::now(), trimmed: Instant::now() }
+    }
+}
+
+impl History {
+    /// Does a bounded part of the work. The book has nothing to commit before, or after.
+    pub async fn tend(
+        &mut self,
+        book: &mut Book,
+        catalog: &Catalog,
+        table: &Table,
+        keep: Duration,
+    ) -> Result<()> {
+        if Instant::now() >= self.due {
+            self.due = Instant::now() + shorten(book, keep).await?.min(MAX_WAIT);
+            book.commit().await?;
+        }
+        let start = book.committed.history.offset;
+        if book.spare(start) > 0 && self.trimmed.elapsed() > LOOK_EVERY {
+            self.trimmed = Instant::now();
+            // A query that is made after this listing begins at `start` or later.
+            let mut needed = start;
+            for reader in catalog.readers_of(table, false).await? {
+                needed = needed.min(report::needed_offset(catalog, &reader, table.id).await?);
+            }
+            book.trim(needed).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns how soon there may be more to do.
+async fn shorten(book: &mut Book, keep: Duration) -> Result<Duration> {
+    let (header, store) = (&book.header, book.store().clone());
+    let is_mostly_dead =
+        header.position.0 - header.history.position.0 > EVENTS_PER_ROW * header.rows;
+    if !is_mostly_dead || header.standing == Standing::Tentative || header.is_busy {
+        return Ok(LOOK_EVERY);
+    }
+    let Some(file) = store.files().snapshot(&book.path).await? else { return Ok(LOOK_EVERY) };
+    for record in Record::read(store.files(), &file, header.history.offset, READ_BYTES).await? {
+        let wait = store.rpc().env.now().until(record.header.time.plus(keep));
+        if !wait.is_zero() {
+            return Ok(wait.max(LOOK_EVERY / 5));
+        }
+        for (position, event) in record.events() {
+            if row::born(event.new) == position
+                && book.get(event.id).await?.is_some_and(|it| it == event.new)
+            {
+                book.revise(Marks::NONE, event.id, Some(event.new), Some(row::content(event.new)));
+            }
+        }
+        if record.header.events > 0 {
+            book.delete(&record_key(record.header.position));
+        }
+        book.header.history = record.after();
+    }
+    Ok(Duration::ZERO)
+}

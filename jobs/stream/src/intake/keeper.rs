@@ -1,0 +1,221 @@
+//! A node's hold on the streams that it is asked to keep.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use dunlin_dag::threads;
+use dunlin_gossip::{ActorGone, seam::Timestamp};
+use dunlin_placement::Error as Cause;
+use dunlin_query::{Catalog, Error, Table, stream::ObjectId};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{self, oneshot},
+    time::Instant,
+};
+
+use super::{
+    Ledger,
+    protocol::{Push, Submit, Verdict},
+};
+use crate::{
+    Result,
+    book::{Book, Library},
+    folder,
+    history::History,
+};
+
+const MAX_WAITING: usize = 1024;
+const MAX_WAITING_BYTES: usize = 16 << 20;
+/// Of the pushes in one record, unless one is larger.
+const RECORD_BYTES: usize = 2 << 20;
+const FORGET_EVERY: Duration = Duration::from_secs(60);
+/// So that pushers get their turn.
+const EXPIRY_STEPS: usize = 4;
+
+type Waiting = (Push, oneshot::Sender<Result<Verdict, Cause>>);
+
+pub struct Keepers {
+    catalog: Arc<Catalog>,
+    library: Library,
+    all: Mutex<BTreeMap<ObjectId, Arc<Keeper>>>,
+}
+
+#[derive(Default)]
+struct Keeper {
+    waiting: Mutex<Vec<Waiting>>,
+    /// Whoever has it commits for all who wait.
+    turn: sync::Mutex<Option<Open>>,
+}
+
+struct Open {
+    table: Arc<Table>,
+    book: Book,
+    ledger: Ledger,
+    history: History,
+    /// A moment, by both clocks, and where the log ended then.
+    noted: (Instant, Timestamp, u64),
+}
+
+impl Open {
+    async fn commit(&mut self) -> Result<()> {
+        self.ledger.store(&mut self.book.header);
+        self.book.commit().await
+    }
+
+    async fn take(&mut self, pushes: &[Waiting]) -> Result<Vec<Verdict>> {
+        let (version, before, mut verdicts) =
+            (self.book.version, self.book.header.position, Vec::new());
+        for (push, _) in pushes {
+            verdicts.push(self.ledger.take(&mut self.book, &self.table, push).await?);
+        }
+        // Expiry keeps up with any rate.
+        let stored = (self.book.header.position.0 - before.0) as usize;
+        self.ledger.expire(&mut self.book, &self.table, 2 * stored).await?;
+        self.commit().await?;
+        // A record would have shown by its condition that the verdicts are current.
+        if self.book.version == version {
+            let condition = dunlin_placement::Condition::IfVersion(version);
+            self.book.store().files().check(&self.book.path, condition).await?;
+        }
+        Ok(verdicts)
+    }
+
+    async fn tend(&mut self, catalog: &Catalog) -> Result<()> {
+        let (noted, then, end) = self.noted;
+        if noted.elapsed() > FORGET_EVERY {
+            self.ledger.forget(&mut self.book, (then, end)).await?;
+            self.noted = (Instant::now(), catalog.store.rpc().env.now(), self.book.end);
+        }
+        for _ in 0..EXPIRY_STEPS {
+            let has_more = self.ledger.expire(&mut self.book, &self.table, 0).await?;
+            self.commit().await?;
+            if !has_more {
+                break;
+            }
+        }
+        match self.table.stream().and_then(|it| it.history) {
+            Some(keep) => self.history.tend(&mut self.book, catalog, &self.table, keep).await,
+            None => Ok(()),
+        }
+    }
+}
+
+impl Keepers {
+    pub fn serve(catalog: Arc<Catalog>, library: Library) -> Arc<Self> {
+        let keepers = Arc::new(Self { catalog, library, all: Mutex::default() });
+        keepers.library.store.rpc().router.on(
+            &keepers,
+            async |all: Arc<Self>, Submit(epoch, push)| {
+                let verdict = threads::run(all.clone().push(push)).await;
+                all.library
+                    .store
+                    .files()
+                    .routed(epoch, verdict.unwrap_or_else(|panic| Err(Cause::Unknown(panic))))
+            },
+        );
+        keepers
+    }
+
+    fn keeper(&self, id: ObjectId) -> Arc<Keeper> {
+        self.all.lock().entry(id).or_default().clone()
+    }
+
+    /// `None` if the stream has been dropped.
+    async fn open(&self, name: &str, id: ObjectId) -> Result<Option<Open>> {
+        let Some(table) = self.catalog.find(name).await?.filter(|it| it.id == id) else {
+            return Ok(None);
+        };
+        let book = Book::open(&self.library, folder::log(&table)?).await?;
+        let noted = (Instant::now(), self.library.store.rpc().env.now(), book.end);
+        Ok(Some(Open {
+            table,
+            ledger: Ledger::of(&book.header)?,
+            book,
+            history: History::default(),
+            noted,
+        }))
+    }
+
+    async fn push(self: Arc<Self>, push: Push) -> Result<Verdict, Cause> {
+        let (keeper, (reply, mut verdict)) = (self.keeper(push.stream), oneshot::channel());
+        match &mut *keeper.waiting.lock() {
+            all if all.len() >= MAX_WAITING
+                || all.iter().map(|it| it.0.events.len()).sum::<usize>() > MAX_WAITING_BYTES =>
+            {
+                return Err(Cause::Unavailable("too many pushes wait for the stream".into()));
+            }
+            all => all.push((push, reply)),
+        }
+        loop {
+            tokio::select! {
+                biased;
+                verdict = &mut verdict => return verdict.unwrap_or_else(|_| Err(Cause::Unknown(ActorGone.to_string()))),
+                mut turn = keeper.turn.lock() => {
+                    let (mut bytes, fits) = (0, |bytes: &mut usize, it: &Waiting| {
+                        std::mem::replace(bytes, *bytes + it.0.events.len()) < RECORD_BYTES
+                    });
+                    let pushes: Vec<_> = keeper.waiting.lock().extract_if(.., |it| fits(&mut bytes, it)).collect();
+                    let verdicts = self.commit(&mut turn, &pushes).await;
+                    for (number, (_, reply)) in pushes.into_iter().enumerate() {
+                        reply.send(verdicts.as_ref().map(|all| all[number].clone()).map_err(Clone::clone)).ok();
+                    }
+                }
+            }
+        }
+    }
+
+    /// The book is put back only if all goes well.
+    async fn commit(
+        &self,
+        turn: &mut Option<Open>,
+        pushes: &[Waiting],
+    ) -> Result<Vec<Verdict>, Cause> {
+        let Some((first, _)) = pushes.first() else { return Ok(Vec::new()) };
+        let (mut held, mut may_retry) = (turn.take(), true);
+        loop {
+            if held.is_none() {
+                may_retry = false;
+                held = self.open(&first.name, first.stream).await.map_err(|error| match error {
+                    Error::Swarm(cause @ Cause::Damaged(_)) => cause,
+                    // Whatever has become of its first record, that holds no push.
+                    other => Cause::Unavailable(other.to_string()),
+                })?;
+            }
+            let Some(mut open) = held.take() else {
+                return Ok(vec![Verdict::Dropped; pushes.len()]);
+            };
+            match open.take(pushes).await {
+                Ok(verdicts) => return Ok((*turn = Some(open), verdicts).1),
+                // Another node has kept the stream meanwhile.
+                Err(Error::Swarm(Cause::WrongVersion { .. } | Cause::NotFound)) if may_retry => {}
+                Err(Error::Swarm(cause @ (Cause::Unknown(_) | Cause::Damaged(_)))) => {
+                    return Err(cause);
+                }
+                Err(other) => return Err(Cause::Unavailable(other.to_string())),
+            }
+        }
+    }
+
+    /// What the stream's first home does unasked. It opens the book only if it `must`.
+    pub async fn tend(self: Arc<Self>, table: Arc<Table>, must: bool) -> Result<()> {
+        let keeper = self.keeper(table.id);
+        let mut turn = keeper.turn.lock().await;
+        let open = match turn.take() {
+            None if must => self.open(&table.name, table.id).await?,
+            held => held,
+        };
+        if let Some(mut open) = open {
+            open.tend(&self.catalog).await?;
+            *turn = Some(open);
+        }
+        Ok(())
+    }
+
+    /// Lets go of the streams that nobody pushes to here, unless they are `own`.
+    pub fn drop_idle(&self, is_own: impl Fn(&Table) -> bool) {
+        self.all.lock().retain(|_, keeper| {
+            let is_in_use = |it: &Open| !it.book.is_quiet() || is_own(&it.table);
+            Arc::strong_count(keeper) > 1
+                || keeper.turn.try_lock().is_ok_and(|it| it.as_ref().is_some_and(is_in_use))
+        });
+    }
+}

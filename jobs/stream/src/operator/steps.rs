@@ -1,0 +1,163 @@
+//! The steps that keep no state: filters, projections and lists made rows.
+//!
+//! A row on which an expression fails is left out and counted. It fails again when it is taken back,
+//! and the count goes down. If it stopped the query, the correction behind it would never be read.
+
+use std::sync::Arc;
+
+use arrow::{
+    array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array},
+    compute::{concat_batches, take, take_arrays},
+    datatypes::{DataType, Schema},
+};
+use datafusion::physical_expr::PhysicalExpr;
+use dunlin_query::stream::{Evaluator, batch_of};
+
+use super::{Deltas, Tag};
+use crate::{Result, book::Faults, plan, row::schema_of};
+
+const MAX_FAULT_CHARS: usize = 500;
+
+enum Step {
+    Filter(Arc<dyn PhysicalExpr>),
+    Project(Vec<Arc<dyn PhysicalExpr>>),
+    Unnest { column: usize, keeps_null: bool },
+}
+
+pub struct Steps {
+    steps: Vec<Step>,
+    evaluator: Arc<Evaluator>,
+}
+
+impl Deltas {
+    fn pick(&self, rows: Vec<u32>) -> Result<Self> {
+        let tags: Vec<_> = rows.iter().map(|it| self.tags[*it as usize].clone()).collect();
+        Ok(Self {
+            rows: batch_of(
+                take_arrays(self.rows.columns(), &UInt32Array::from(rows), None)?,
+                tags.len(),
+            )?,
+            tags,
+        })
+    }
+
+    fn slice(&self, rows: std::ops::Range<usize>) -> Self {
+        Self { rows: self.rows.slice(rows.start, rows.len()), tags: self.tags[rows].to_vec() }
+    }
+}
+
+fn evaluate(expr: &Arc<dyn PhysicalExpr>, rows: &RecordBatch) -> Result<ArrayRef> {
+    Ok(expr.evaluate(rows)?.into_array(rows.num_rows())?)
+}
+
+fn unnest(deltas: &Deltas, column: usize, keeps_null: bool) -> Result<Deltas> {
+    let lists = deltas.rows.column(column).as_list::<i32>();
+    let (mut rows, mut items, mut places) = (Vec::new(), Vec::new(), Vec::new());
+    for (row, ends) in lists.offsets().windows(2).enumerate() {
+        let own = (ends[0] as u32..ends[1] as u32).filter(|_| lists.is_valid(row)).map(Some);
+        for (place, item) in
+            own.chain((keeps_null && lists.is_null(row)).then_some(None)).enumerate()
+        {
+            rows.push(row as u32);
+            items.push(item);
+            places.push(place as u32);
+        }
+    }
+    let mut columns = deltas.rows.columns().to_vec();
+    columns.remove(column);
+    let mut columns = take_arrays(&columns, &UInt32Array::from(rows.clone()), None)?;
+    columns.insert(column, take(lists.values(), &UInt32Array::from(items), None)?);
+    let tag = |(row, place): (&u32, u32)| {
+        let Tag { id, is_added } = &deltas.tags[*row as usize];
+        Tag { id: [id, &place.to_be_bytes()[..]].concat().into(), is_added: *is_added }
+    };
+    Ok(Deltas {
+        rows: batch_of(columns, rows.len())?,
+        tags: rows.iter().zip(places).map(tag).collect(),
+    })
+}
+
+impl Steps {
+    pub fn new(steps: &[plan::Step], columns: &Schema, evaluator: &Arc<Evaluator>) -> Result<Self> {
+        let mut types = crate::row::types_of(columns);
+        let step = |step: &plan::Step| {
+            let input = schema_of(types.clone());
+            Ok(match step {
+                plan::Step::Filter(expr) => Step::Filter(evaluator.decode(expr, &input)?),
+                plan::Step::Project(exprs) => {
+                    let exprs = exprs
+                        .iter()
+                        .map(|it| evaluator.decode(it, &input))
+                        .collect::<Result<Vec<_>>>()?;
+                    types =
+                        exprs.iter().map(|it| it.data_type(&input)).collect::<Result<_, _>>()?;
+                    Step::Project(exprs)
+                }
+                &plan::Step::Unnest { column, keeps_null } => {
+                    if let DataType::List(item) = types[column].clone() {
+                        types[column] = item.data_type().clone();
+                    }
+                    Step::Unnest { column, keeps_null }
+                }
+            })
+        };
+        Ok(Self {
+            steps: steps.iter().map(step).collect::<Result<_>>()?,
+            evaluator: evaluator.clone(),
+        })
+    }
+
+    /// `None` if no row is left.
+    fn try_all(&self, mut deltas: Deltas) -> Result<Option<Deltas>> {
+        for step in &self.steps {
+            deltas = match step {
+                Step::Unnest { column, keeps_null } => unnest(&deltas, *column, *keeps_null)?,
+                Step::Project(exprs) => {
+                    let columns =
+                        exprs.iter().map(|it| evaluate(it, &deltas.rows)).collect::<Result<_>>()?;
+                    Deltas { rows: batch_of(columns, deltas.tags.len())?, ..deltas }
+                }
+                Step::Filter(expr) => {
+                    let verdicts = evaluate(expr, &deltas.rows)?;
+                    let kept = (0..).zip(verdicts.as_boolean()).filter(|(_, it)| *it == Some(true));
+                    let kept: Vec<_> = kept.map(|(row, _)| row).collect();
+                    if kept.len() == deltas.tags.len() { deltas } else { deltas.pick(kept)? }
+                }
+            };
+            if deltas.tags.is_empty() {
+                return Ok(None);
+            }
+        }
+        Ok(Some(deltas))
+    }
+
+    /// DataFusion does not say which row has failed, so they are halved until it shows.
+    fn sift(&self, deltas: &Deltas, good: &mut Vec<Deltas>, faults: &mut Faults) -> Result<()> {
+        match (self.try_all(deltas.clone()), &deltas.tags[..]) {
+            (Ok(passed), _) => good.extend(passed),
+            (Err(error), _) if self.evaluator.is_spent() => return Err(error),
+            (Err(error), [only]) if only.is_added => {
+                *faults = Faults {
+                    rows: faults.rows + 1,
+                    last: error.to_string().chars().take(MAX_FAULT_CHARS).collect(),
+                }
+            }
+            (Err(_), [_]) => faults.rows -= 1,
+            (Err(_), tags) => {
+                self.sift(&deltas.slice(0..tags.len() / 2), good, faults)?;
+                self.sift(&deltas.slice(tags.len() / 2..tags.len()), good, faults)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn apply(&self, deltas: &Deltas, faults: &mut Faults) -> Result<Option<Deltas>> {
+        let mut good = Vec::new();
+        if !deltas.tags.is_empty() {
+            self.sift(deltas, &mut good, faults)?;
+        }
+        let [first, _, ..] = &good[..] else { return Ok(good.pop()) };
+        let rows = concat_batches(first.rows.schema_ref(), good.iter().map(|it| &it.rows))?;
+        Ok(Some(Deltas { rows, tags: good.into_iter().flat_map(|it| it.tags).collect() }))
+    }
+}

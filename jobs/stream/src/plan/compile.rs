@@ -1,0 +1,407 @@
+//! From a logical plan to stages.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use arrow::datatypes::DataType;
+use bytes::Bytes;
+use datafusion::{
+    common::{DFSchema, JoinType, NullEquality, ScalarValue, tree_node::TreeNode},
+    execution::SessionState,
+    logical_expr::{self as logical, Expr, ExprSchemable, LogicalPlan, cast},
+    physical_expr::{PhysicalExpr, create_physical_expr, expressions::Column},
+};
+use dunlin_gossip::codec;
+use dunlin_query::{
+    Catalog, Table,
+    stream::{
+        Kind, ObjectId, Query, SESSION_OF, encode_expr, encode_schema, has_user_code, storable,
+        table_of,
+    },
+};
+
+use super::{
+    Branch, Join, Operator, Origin, Plan, Stage, Step, band::band, calls::call, is_endless,
+    prepare::prepare, refusal,
+};
+use crate::{
+    Result,
+    book::{Cursor, Header},
+    folder,
+    row::{cell_type, schema_of, types_of},
+};
+
+const MAX_STAGES: usize = 32;
+/// That one fragment reads.
+const MAX_INPUTS: usize = 256;
+
+/// The rows of a plan, on their way to the next operator.
+struct Flow {
+    branches: Vec<Branch>,
+    /// Whether a step calls users' code.
+    is_costly: bool,
+    /// Whether they come of a stream, and whether they are its events one by one.
+    is_endless: bool,
+    is_raw: bool,
+}
+
+struct Compiler<'a> {
+    session: &'a SessionState,
+    parts: usize,
+    stages: Vec<Stage>,
+    tables: BTreeMap<ObjectId, Arc<Table>>,
+}
+
+fn columns_of(schema: &DFSchema) -> impl Iterator<Item = Expr> + use<> {
+    schema.columns().into_iter().map(Expr::Column)
+}
+
+fn typed(expr: Expr, to: &DataType, schema: &DFSchema) -> Result<Expr> {
+    Ok(if expr.get_type(schema)? == *to { expr } else { cast(expr, to.clone()) })
+}
+
+impl Flow {
+    fn then(mut self, step: Step) -> Self {
+        self.branches.iter_mut().for_each(|it| it.steps.push(step.clone()));
+        self
+    }
+}
+
+impl Compiler<'_> {
+    fn physical(&self, expr: &Expr, schema: &DFSchema) -> Result<Arc<dyn PhysicalExpr>> {
+        Ok(create_physical_expr(expr, schema, self.session.execution_props(), &Default::default())?)
+    }
+
+    fn encode(&self, expr: &Expr, schema: &DFSchema, flow: &mut Flow) -> Result<Bytes> {
+        let is_users =
+            |it: &Expr| Ok(matches!(it, Expr::ScalarFunction(call) if has_user_code(&call.func)));
+        flow.is_costly |= expr.exists(is_users)?;
+        encode_expr(&self.physical(expr, schema)?)
+    }
+
+    fn project(&self, mut flow: Flow, exprs: &[Expr], schema: &DFSchema) -> Result<Flow> {
+        let exprs =
+            exprs.iter().map(|it| self.encode(it, schema, &mut flow)).collect::<Result<_>>()?;
+        Ok(flow.then(Step::Project(exprs)))
+    }
+
+    /// Ends `flow` in a new stage, and returns the rows of that.
+    fn stage(
+        &mut self,
+        flow: Flow,
+        operator: Operator,
+        is_divided: bool,
+        types: Vec<DataType>,
+    ) -> Result<Flow> {
+        types.iter().try_for_each(|it| cell_type(it).map(drop)).map_err(refusal)?;
+        let (origin, columns) =
+            (Origin::Stage(self.stages.len()), encode_schema(&schema_of(types))?);
+        self.stages.push(Stage {
+            branches: flow.branches,
+            operator,
+            parts: if is_divided { self.parts } else { 1 },
+        });
+        let branches = vec![Branch { origin, columns, steps: Vec::new(), is_right: false }];
+        Ok(Flow { branches, is_costly: false, ..flow })
+    }
+
+    /// `exprs`, for an operator. Each of its parts takes every step on every row, so costly steps get
+    /// a stage of their own.
+    fn feed(&mut self, flow: Flow, exprs: &[Expr], schema: &DFSchema) -> Result<Flow> {
+        let (flow, types) =
+            (self.project(flow, exprs, schema)?, exprs.iter().map(|it| it.get_type(schema)));
+        let types = types.collect::<Result<Vec<_>, _>>()?;
+        types.iter().try_for_each(|it| cell_type(it).map(drop)).map_err(refusal)?;
+        if flow.is_costly && self.parts > 1 {
+            self.stage(flow, Operator::Pass, true, types)
+        } else {
+            Ok(flow)
+        }
+    }
+
+    fn flow(&mut self, plan: &LogicalPlan) -> Result<Flow> {
+        let cause = match plan {
+            LogicalPlan::SubqueryAlias(it) => return self.flow(&it.input),
+            LogicalPlan::TableScan(scan) => return self.scan(scan),
+            LogicalPlan::Aggregate(it) => return self.aggregate(it),
+            LogicalPlan::Join(it) => return self.join(it),
+            LogicalPlan::Union(it) => return self.union(it),
+            LogicalPlan::Unnest(it) => return self.unnest(it),
+            LogicalPlan::Projection(it) => {
+                let flow = self.flow(&it.input)?;
+                return self.project(flow, &it.expr, it.input.schema());
+            }
+            LogicalPlan::Filter(it) => {
+                let (mut flow, schema) = (self.flow(&it.input)?, it.input.schema());
+                let predicate = self.encode(
+                    &typed(it.predicate.clone(), &DataType::Boolean, schema)?,
+                    schema,
+                    &mut flow,
+                )?;
+                return Ok(flow.then(Step::Filter(predicate)));
+            }
+            LogicalPlan::Sort(_) => {
+                "a result that never ends has no ORDER BY; order it when you SELECT from it"
+            }
+            LogicalPlan::Limit(_) => {
+                "a result that never ends has no LIMIT; limit it when you SELECT from it"
+            }
+            LogicalPlan::Window(_) => {
+                "with OVER (…) one event may change every row; group by TUMBLE, HOP or SESSION, in the query itself"
+            }
+            LogicalPlan::Values(_) | LogicalPlan::EmptyRelation(_) => {
+                "it reads only streams, queries and dataframes, and constant rows are none"
+            }
+            LogicalPlan::RecursiveQuery(_) => "a recursion cannot take a row back",
+            _ => "it has an operator that takes no revisions",
+        };
+        Err(refusal(cause))
+    }
+
+    fn scan(&mut self, scan: &logical::TableScan) -> Result<Flow> {
+        let table = table_of(scan).ok_or_else(|| {
+            refusal("files and the catalog do not tell of their changes; read a dataframe, or a stream that follows a file")
+        })?;
+        let all = Vec::from_iter(0..table.schema.fields().len());
+        table
+            .schema
+            .fields()
+            .iter()
+            .try_for_each(|it| cell_type(it.data_type()).map(drop))
+            .map_err(refusal)?;
+        let columns =
+            encode_schema(&table.schema.project(scan.projection.as_deref().unwrap_or(&all))?)?;
+        let (kind, name, id) = (table.kind(), table.name.clone(), table.id);
+        self.tables.insert(id, table);
+        let origin = Origin::Table { name, id, is_stream: kind == Kind::Stream, start: None };
+        let branches = vec![Branch { origin, columns, steps: Vec::new(), is_right: false }];
+        Ok(Flow {
+            branches,
+            is_costly: false,
+            is_endless: is_endless(kind),
+            is_raw: kind == Kind::Stream,
+        })
+    }
+
+    fn union(&mut self, union: &logical::Union) -> Result<Flow> {
+        let mut all =
+            Flow { branches: Vec::new(), is_costly: false, is_endless: false, is_raw: false };
+        for input in &union.inputs {
+            let (flow, schema) = (self.flow(input)?, input.schema());
+            let columns = columns_of(schema)
+                .zip(union.schema.fields())
+                .map(|(it, field)| typed(it, field.data_type(), schema));
+            let flow = self.project(flow, &columns.collect::<Result<Vec<_>>>()?, schema)?;
+            all.branches.extend(flow.branches);
+            (all.is_costly, all.is_endless) =
+                (all.is_costly | flow.is_costly, all.is_endless | flow.is_endless);
+            all.is_raw |= flow.is_raw;
+        }
+        Ok(all)
+    }
+
+    fn unnest(&mut self, unnest: &logical::Unnest) -> Result<Flow> {
+        let is_list = |column: usize| {
+            matches!(unnest.input.schema().field(column).data_type(), DataType::List(_))
+        };
+        match (&unnest.list_type_columns[..], &unnest.struct_type_columns[..]) {
+            ([(column, list)], []) if list.depth == 1 && is_list(*column) => {
+                let step =
+                    Step::Unnest { column: *column, keeps_null: unnest.options.preserve_nulls() };
+                Ok(self.flow(&unnest.input)?.then(step))
+            }
+            _ => Err(refusal("UNNEST takes one list at a time")),
+        }
+    }
+
+    fn aggregate(&mut self, aggregate: &logical::Aggregate) -> Result<Flow> {
+        let logical::Aggregate { input, group_expr, aggr_expr, schema, .. } = aggregate;
+        if group_expr.iter().any(|it| matches!(it, Expr::GroupingSet(_))) {
+            return Err(refusal(
+                "ROLLUP, CUBE and GROUPING SETS are not kept up; UNION ALL of the groupings is",
+            ));
+        }
+        let (mut columns, types) = (
+            Vec::from_iter(group_expr.iter().map(|it| it.clone().unalias())),
+            types_of(schema.inner()),
+        );
+        let (keys, flow, input) = (columns.len(), self.flow(input)?, input.schema());
+        let calls = aggr_expr
+            .iter()
+            .zip(&types[keys..])
+            .map(|(expr, result)| call(expr, result, input, &mut columns));
+        let calls = calls.collect::<Result<_>>()?;
+        let session = columns[..keys].iter().enumerate().find_map(|(place, it)| match it {
+            Expr::ScalarFunction(call) if call.name() == SESSION_OF => {
+                Some((place, call.args.clone()))
+            }
+            _ => None,
+        });
+        let flow = match session {
+            None => self.feed(flow, &columns, input)?,
+            Some((place, arguments)) => {
+                columns.remove(place);
+                self.sessions(flow, &columns, (keys - 1, place), &arguments, input)?
+            }
+        };
+        Ok(Flow {
+            is_raw: false,
+            ..self.stage(flow, Operator::Aggregate { keys, calls }, keys > 0, types)?
+        })
+    }
+
+    /// `columns`, of which the first are `keys`, with each row's session put in at `place`.
+    fn sessions(
+        &mut self,
+        flow: Flow,
+        columns: &[Expr],
+        (keys, place): (usize, usize),
+        arguments: &[Expr],
+        input: &DFSchema,
+    ) -> Result<Flow> {
+        let [time, Expr::Literal(ScalarValue::Int64(Some(gap)), _)] = arguments else {
+            return Err(refusal("a session's gap is a constant"));
+        };
+        let flow = self.feed(
+            flow,
+            &[&columns[..keys], std::slice::from_ref(time), columns].concat(),
+            input,
+        )?;
+        let types = columns.iter().map(|it| it.get_type(input)).chain([Ok(DataType::Int64)]);
+        let flow = self.stage(
+            flow,
+            Operator::Session { keys, gap: *gap },
+            keys > 0,
+            types.collect::<Result<_, _>>()?,
+        )?;
+        let picks = (0..place).chain([columns.len()]).chain(place..columns.len());
+        let picks = picks.map(|it| encode_expr(&(Arc::new(Column::new("", it)) as _)));
+        Ok(flow.then(Step::Project(picks.collect::<Result<_>>()?)))
+    }
+
+    fn join(&mut self, join: &logical::Join) -> Result<Flow> {
+        let (yields_pairs, yields_alone) = match join.join_type {
+            _ if join.null_aware => {
+                return Err(refusal("with NOT IN one NULL changes every row; write NOT EXISTS"));
+            }
+            JoinType::Inner => (true, [None, None]),
+            JoinType::Left => (true, [Some(false), None]),
+            JoinType::Right => (true, [None, Some(false)]),
+            JoinType::Full => (true, [Some(false), Some(false)]),
+            JoinType::LeftSemi | JoinType::LeftAnti => {
+                (false, [Some(join.join_type == JoinType::LeftSemi), None])
+            }
+            JoinType::RightSemi | JoinType::RightAnti => {
+                (false, [None, Some(join.join_type == JoinType::RightSemi)])
+            }
+            _ => {
+                return Err(refusal(
+                    "a subquery is kept up only as a condition of its own, after WHERE or AND",
+                ));
+            }
+        };
+        let (flows, schemas) = (
+            [self.flow(&join.left)?, self.flow(&join.right)?],
+            [join.left.schema(), join.right.schema()],
+        );
+        let band = join.filter.as_ref().and_then(|it| band(it, schemas[0], schemas[1]));
+        let is_searched =
+            join.on.is_empty() || join.filter.is_some() && flows.iter().all(|it| it.is_raw);
+        if flows.iter().all(|it| it.is_endless) && band.is_none() && is_searched {
+            return Err(refusal(
+                "each event of this join would be compared with all before it; join by keys alone, or within an interval, as in b.time BETWEEN a.time AND a.time + INTERVAL '1 minute'",
+            ));
+        }
+        let mut both =
+            Flow { branches: Vec::new(), is_costly: false, is_endless: false, is_raw: false };
+        for (side, (flow, schema)) in flows.into_iter().zip(schemas).enumerate() {
+            let keys = join.on.iter().map(|(left, right)| [left, right][side].clone());
+            let columns: Vec<_> = keys
+                .chain(band.as_ref().map(|it| it.0[side].clone()))
+                .chain(columns_of(schema))
+                .collect();
+            let flow = self.feed(flow, &columns, schema)?;
+            both.branches
+                .extend(flow.branches.into_iter().map(|it| Branch { is_right: side == 1, ..it }));
+            (both.is_endless, both.is_raw) =
+                (both.is_endless | flow.is_endless, both.is_raw | flow.is_raw);
+        }
+        let pair = schemas[0].join(schemas[1])?;
+        let filter = join
+            .filter
+            .clone()
+            .map(|it| self.encode(&typed(it, &DataType::Boolean, &pair)?, &pair, &mut both));
+        let row = |side: usize| encode_schema(&schema_of(types_of(schemas[side].inner())));
+        let operator = Join {
+            keys: join.on.len(),
+            matches_nulls: join.null_equality == NullEquality::NullEqualsNull,
+            band: band.map(|it| it.1),
+            filter: filter.transpose()?,
+            rows: [row(0)?, row(1)?],
+            yields_pairs,
+            yields_alone,
+        };
+        self.stage(
+            both,
+            Operator::Join(operator),
+            !join.on.is_empty(),
+            types_of(join.schema.inner()),
+        )
+    }
+
+    fn finish(mut self, plan: &LogicalPlan) -> Result<(Plan, BTreeMap<ObjectId, Arc<Table>>)> {
+        let (flow, schema) = (self.flow(plan)?, plan.schema());
+        let stored = |(column, field): (Expr, &Arc<arrow::datatypes::Field>)| {
+            typed(column, &storable(field.data_type()).unwrap_or(DataType::Utf8), schema)
+        };
+        let columns =
+            columns_of(schema).zip(schema.fields()).map(stored).collect::<Result<Vec<_>>>()?;
+        let flow = self.feed(flow, &columns, schema)?;
+        self.stage(flow, Operator::Sink, false, Vec::new())?;
+        let plan = Plan { stages: self.stages };
+        if plan.stages.len() > MAX_STAGES
+            || (0..plan.stages.len()).any(|it| plan.inputs(it).count() > MAX_INPUTS)
+        {
+            return Err(refusal(format_args!(
+                "it has over {MAX_STAGES} stages, or one with over {MAX_INPUTS} inputs; make it a chain of queries"
+            )));
+        }
+        Ok((plan, self.tables))
+    }
+}
+
+/// Where a query that starts now begins in `table`: where its `former` plan did, if that read it.
+async fn start_in(catalog: &Catalog, table: &Table, former: &Plan) -> Result<Cursor> {
+    let kept = former.stages.iter().flat_map(|it| &it.branches).find_map(|it| match it.origin {
+        Origin::Table { id, start, .. } if id == table.id => start,
+        _ => None,
+    });
+    let files = catalog.store.files();
+    let file = files.snapshot(&folder::log(table)?).await?;
+    let position = Header::last(files, file.as_ref()).await?.position;
+    Ok(kept.unwrap_or(Cursor { position, offset: file.map_or(0, |it| it.summary.size) }))
+}
+
+pub async fn compile(
+    catalog: &Catalog,
+    plan: LogicalPlan,
+    session: &SessionState,
+    query: &mut Query,
+) -> Result<()> {
+    let compiler =
+        Compiler { session, parts: query.fragments, stages: Vec::new(), tables: BTreeMap::new() };
+    let (mut plan, tables) = compiler.finish(&prepare(plan, session)?)?;
+    let former = if query.plan.is_empty() { Plan::default() } else { Plan::of(query)? };
+    for table in tables.values().filter(|it| query.starts_now && it.kind() == Kind::Stream) {
+        let now = start_in(catalog, table, &former).await?;
+        for branch in plan.stages.iter_mut().flat_map(|it| &mut it.branches) {
+            if let Origin::Table { id, start, .. } = &mut branch.origin
+                && *id == table.id
+            {
+                *start = Some(now);
+            }
+        }
+    }
+    query.inputs = tables.values().map(|it| (it.name.clone(), it.id)).collect();
+    query.plan = codec::encode(&plan);
+    Ok(())
+}
