@@ -37,7 +37,7 @@ mod sim;
 pub mod sql;
 mod workload;
 
-pub use check::{Guarantee, Violation, check};
+pub use check::{Guarantee, Replica, Violation, check};
 pub use report::Report;
 pub use seed::{Options, Run, Shuffles, rare_paths, run_seed, shrink, sweep};
 pub use sim::{

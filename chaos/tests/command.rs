@@ -63,6 +63,11 @@ fn a_run_with_every_fault_passes_and_its_history_fails_once_it_is_falsified() {
         history.matches(r#"{"banking":"#).count() >= 10,
         "transactions have hardly been tested"
     );
+    assert!(
+        history.matches(r#"{"shown":"#).count() >= 30
+            && history.contains(r#"{"streaming":{"end":"#),
+        "streams have hardly been tested"
+    );
 
     // As if an acknowledged append had never been made.
     let is_append = |line: &&str| {

@@ -6,6 +6,8 @@ mod jobs;
 mod model;
 mod order;
 mod progress;
+mod replica;
+mod streams;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +16,7 @@ use std::fmt;
 use serde::Serialize;
 
 pub(crate) use self::progress::Limits;
+pub use self::replica::Replica;
 use crate::history::{Answer, Call, Disks, History, Request, Rest};
 
 /// One broken guarantee tends to break many calls. The first few say what there is to say.
@@ -32,14 +35,16 @@ pub enum Guarantee {
     G8,
     #[serde(rename = "transactions")]
     Transactions,
+    #[serde(rename = "streams")]
+    Streams,
     #[serde(rename = "progress")]
     Progress,
 }
 
 impl Guarantee {
-    pub const ALL: [Self; 10] = {
+    pub const ALL: [Self; 11] = {
         use Guarantee::*;
-        [G1, G2, G3, G4, G5, G6, G7, G8, Transactions, Progress]
+        [G1, G2, G3, G4, G5, G6, G7, G8, Transactions, Streams, Progress]
     };
 
     pub fn promise(self) -> &'static str {
@@ -53,6 +58,7 @@ impl Guarantee {
             Self::G7 => "What is deleted stays deleted and is freed, and nothing else",
             Self::G8 => "An accepted job ends rightly, and publishes once",
             Self::Transactions => "A transaction is seen whole or not at all, and lands once",
+            Self::Streams => "An event lands once, and a query's events add up to its right rows",
             Self::Progress => "No node crashes, and all work again when the faults end",
         }
     }
@@ -83,6 +89,7 @@ impl Guarantee {
             ),
             Self::G8 => (history.jobs.len(), "jobs"),
             Self::Transactions => (history.bank.len(), "transfers and audits"),
+            Self::Streams => (history.streams.len(), "pushes and events shown"),
             Self::Progress if history.rest.is_none() => (0, "faults that were seen to their end"),
             Self::Progress => (history.faults.len(), "faults"),
         }
@@ -94,6 +101,7 @@ impl fmt::Display for Guarantee {
         match self {
             Self::Progress => f.pad("progress"),
             Self::Transactions => f.pad("transactions"),
+            Self::Streams => f.pad("streams"),
             numbered => f.pad(&format!("{numbered:?}")),
         }
     }
@@ -135,6 +143,7 @@ pub fn check(history: &History) -> Vec<Violation> {
         .chain(availability::check(history))
         .chain(history.jobs.iter().filter_map(jobs::check))
         .chain(bank::check(history).take(SHOWN_PER_GUARANTEE))
+        .chain(streams::check(history))
         .chain(history.rest.iter().flat_map(check_rest))
         .chain(mishaps)
         .collect();

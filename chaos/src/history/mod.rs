@@ -1,12 +1,14 @@
 //! All that a run has seen. The checkers and the report need nothing else.
 //!
 //! It is saved as JSON lines. Each is an object with one key, which names its type: `heading`
-//! first, then `call`, `fault`, `job`, `banking`, `gauge` and `mishap` in any order, and `rest`.
+//! first, then `call`, `fault`, `job`, `banking`, `streaming`, `gauge` and `mishap`, and `rest`. Only
+//! `streaming` lines must keep their order.
 
 mod bank;
 mod call;
 mod content;
 mod facts;
+mod streams;
 
 use std::{
     cell::{Cell, RefCell, RefMut},
@@ -24,6 +26,7 @@ pub use self::{
     call::{Answer, Call, Condition, Disks, Fate, Receipt, Request, Sighting},
     content::Content,
     facts::{Ending, Fault, Gauge, Heading, Job, Rest},
+    streams::Streaming,
 };
 
 /// Microseconds since the run began. No two things are recorded at the same one.
@@ -61,6 +64,7 @@ pub struct History {
     pub faults: Vec<Fault>,
     pub jobs: Vec<Job>,
     pub bank: Vec<Banking>,
+    pub streams: Vec<Streaming>,
     pub gauges: Vec<Gauge>,
     /// What kept the run from going on, such as a node that panicked.
     pub mishaps: Vec<String>,
@@ -76,6 +80,7 @@ enum Line {
     Fault(Fault),
     Job(Job),
     Banking(Banking),
+    Streaming(Streaming),
     Gauge(Gauge),
     Mishap(String),
     Rest(Rest),
@@ -83,7 +88,8 @@ enum Line {
 
 impl History {
     pub fn operations(&self) -> usize {
-        self.calls.len() + self.jobs.len() + self.bank.len()
+        let pushes = self.streams.iter().filter(|it| matches!(it, Streaming::Push { .. }));
+        self.calls.len() + self.jobs.len() + self.bank.len() + pushes.count()
     }
 
     pub fn write(&self, mut to: impl Write) -> std::io::Result<()> {
@@ -92,6 +98,7 @@ impl History {
             .chain(self.calls.iter().cloned().map(Line::Call))
             .chain(self.jobs.iter().cloned().map(Line::Job))
             .chain(self.bank.iter().cloned().map(Line::Banking))
+            .chain(self.streams.iter().cloned().map(Line::Streaming))
             .chain(self.gauges.iter().copied().map(Line::Gauge))
             .chain(self.mishaps.iter().cloned().map(Line::Mishap))
             .chain(self.rest.clone().map(Line::Rest));
@@ -133,6 +140,7 @@ impl History {
             (Some(history), Line::Fault(fault)) => history.faults.push(fault),
             (Some(history), Line::Job(job)) => history.jobs.push(job),
             (Some(history), Line::Banking(banking)) => history.bank.push(banking),
+            (Some(history), Line::Streaming(entry)) => history.streams.push(entry),
             (Some(history), Line::Gauge(gauge)) => history.gauges.push(gauge),
             (Some(history), Line::Mishap(mishap)) => history.mishaps.push(mishap),
             (Some(history), Line::Rest(rest)) => history.rest = Some(rest),

@@ -9,6 +9,8 @@ mod nemesis;
 mod network;
 mod nodes;
 mod plan;
+#[cfg(feature = "query")]
+mod streams;
 mod swarm;
 
 use std::{fs, time::Duration};
@@ -87,19 +89,21 @@ async fn work_and_reckon(
     let callers = try_join_all((0..CALLERS).map(connect)).await?;
     #[cfg(feature = "query")]
     let bank = bank::Bank::open(swarm, recorder, plan).await?;
+    #[cfg(feature = "query")]
+    let feeds = streams::Feeds::open(swarm, recorder, plan).await?;
     let clients = Clients::new(recorder, plan.workload, Dice::of(plan.seed, "calls"));
     let (ends, dice) = (Instant::now() + plan.duration, Dice::of(plan.seed, "pauses"));
     let (nemesis, goes_on) = (Nemesis::new(swarm, recorder, plan, ends), || Instant::now() < ends);
 
-    // Beside jobs or the bank, one caller is enough to show whether the swarm takes writes.
+    // Beside jobs, the bank or streams, one caller is enough to show whether the swarm takes writes.
     let (working, submitting) = callers.split_at(match plan.workload {
-        Workload::Jobs | Workload::Bank => 1,
+        Workload::Jobs | Workload::Bank | Workload::Streams => 1,
         _ => CALLERS - usize::from(plan.has_jobs()),
     });
     let submitting = if plan.has_jobs() { submitting } else { &[] };
-    let banking = async {
+    let on_tables = async {
         #[cfg(feature = "query")]
-        bank.work_while(goes_on).await;
+        futures::join!(bank.work_while(goes_on), feeds.work_while(goes_on));
     };
     let calling = join_all(working.iter().enumerate().map(async |(number, caller)| {
         while goes_on() {
@@ -150,7 +154,7 @@ async fn work_and_reckon(
         }
     };
     let work = async {
-        anyhow::Ok(futures::join!(calling, submitting, banking, turning, clearing, watching))
+        anyhow::Ok(futures::join!(calling, submitting, on_tables, turning, clearing, watching))
     };
     futures::try_join!(work, nemesis.cause_outages(), nemesis.cause_upheavals())?;
 
@@ -162,6 +166,6 @@ async fn work_and_reckon(
     recorder.history().rest = Some(rest);
     tell("reading every file back");
     #[cfg(feature = "query")]
-    bank.close().await?;
+    futures::try_join!(bank.close(), feeds.close())?;
     clients.reckon(&callers).await
 }

@@ -70,6 +70,11 @@ impl Plan {
         cfg!(feature = "query") && matches!(self.workload, Workload::Jobs | Workload::Mixed)
     }
 
+    #[cfg(feature = "query")]
+    pub(super) fn has_streams(&self) -> bool {
+        matches!(self.workload, Workload::Streams | Workload::Mixed)
+    }
+
     /// How many clients use the bank.
     #[cfg(feature = "query")]
     pub(super) fn tellers(&self) -> usize {
@@ -87,7 +92,8 @@ impl Plan {
             "there is no `dunlin` at {}: build it, or pass --bin",
             self.binary.display()
         );
-        let needs_scripts = matches!(self.workload, Workload::Jobs | Workload::Bank);
+        let needs_scripts =
+            matches!(self.workload, Workload::Jobs | Workload::Bank | Workload::Streams);
         ensure!(cfg!(feature = "query") || !needs_scripts, "this build has no scripts");
         self.faults.sort();
         self.faults.dedup();
@@ -101,7 +107,7 @@ impl Plan {
             left_out.join("; ")
         );
         if self.workload == Workload::Mixed && !self.has_jobs() {
-            left_out.push("jobs and the bank: this build has no scripts".into());
+            left_out.push("jobs, the bank and streams: this build has no scripts".into());
         }
         let Self { nodes, seed, .. } = *self;
         let command = format!(

@@ -1,7 +1,6 @@
 //! Checking distributed SQL against a single DataFusion, on the same Parquet files.
 
 mod generator;
-mod replica;
 mod tables;
 pub mod tpch;
 
@@ -12,10 +11,7 @@ use dunlin::Peer;
 use futures::future::{join_all, try_join_all};
 use tempfile::TempDir;
 
-pub use self::{
-    replica::Replica,
-    tables::{Reference, Rows, Tables},
-};
+pub use self::tables::{Reference, Rows, Tables};
 
 /// The planner's sizes follow it: the first shuffles everything, the last runs in one vertex.
 const EXTENT_SIZES: [&str; 4] = ["4KiB", "8KiB", "64KiB", "16MiB"];

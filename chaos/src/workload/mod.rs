@@ -37,6 +37,8 @@ pub enum Workload {
     Jobs,
     /// Transfers between the rows of a mutable dataframe, and audits of it
     Bank,
+    /// Two sources of a stream, a chain of continuous queries, and their watchers
+    Streams,
     /// All of those
     #[default]
     Mixed,

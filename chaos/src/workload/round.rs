@@ -57,7 +57,7 @@ impl Workload {
                 (Read, 10),
             ],
             Self::List => &[(PutOwn, 25), (Put, 20), (RemoveAny, 20), (List, 35)],
-            Self::Jobs | Self::Bank | Self::Mixed => &[
+            Self::Jobs | Self::Bank | Self::Streams | Self::Mixed => &[
                 (AppendToLog, 26),
                 (AppendOrDefer, 6),
                 (ReadLog, 3),

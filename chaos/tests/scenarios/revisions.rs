@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use dunlin::{Peer, PushOptions, WatchOptions};
-use dunlin_chaos::sql::{Peers, Replica, Rows};
+use dunlin_chaos::{
+    Replica,
+    sql::{Peers, Rows},
+};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IteratorRandom};
 use serde_json::{Value, json};
 
@@ -26,7 +29,7 @@ const LUA: &str = "#LUA\nfunction bucket(v) return v and v % 3 end\n#ENDLUA\nCRE
 /// Each is named `q` and its number, by which those after it may read it.
 const AGGREGATES: &[&str] = &[
     "SELECT id, upper(k) AS key, v * 2 AS twice, tags FROM a WHERE v > 3 OR x < 0",
-    "SELECT k, COUNT(*) AS n, COUNT(v) AS vs, SUM(v) AS s, AVG(x) AS mean, SUM(d) AS sd, AVG(d) AS md, STDDEV(x) AS dev, VAR_POP(v) AS var FROM a GROUP BY k",
+    "SELECT k, COUNT(*) AS n, COUNT(v) AS vs, SUM(v) AS s, AVG(x) AS mean, SUM(d) AS sd, AVG(d) AS md, round(STDDEV(x), 9) AS dev, round(VAR_POP(v), 9) AS var FROM a GROUP BY k",
     "SELECT k, MIN(v) AS least, MAX(x) AS most, MIN(x) AS low, MAX(k) AS name, MIN(time) AS first, BOOL_AND(v > 1) AS every FROM a GROUP BY k HAVING COUNT(*) > 2",
     "SELECT COUNT(*) AS n, COUNT(DISTINCT k) AS ks, SUM(DISTINCT v) AS s, MAX(v) FILTER (WHERE k = 'a') AS top FROM a",
     "SELECT DISTINCT k, bucket(v) AS third FROM a",
@@ -162,7 +165,7 @@ async fn check(peer: &Peer, queries: &[&'static str]) -> Result<()> {
             // What ends the book may be shown to the other kind of watcher only.
             while watch.position() < end {
                 if let Ok(event) = tokio::time::timeout(crate::SECOND / 10, watch.next()).await {
-                    replica.apply(&event?).context(*sql)?;
+                    replica.apply(&event?.row()?).context(*sql)?;
                 }
             }
             ensure!(

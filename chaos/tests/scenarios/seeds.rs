@@ -23,8 +23,11 @@ fn the_guarantees_hold_on_a_fixed_share_of_seeds_and_each_is_put_to_the_test() {
     });
     runs.iter().for_each(assert_passes);
     assert!(runs.iter().map(|run| run.seed).eq(0..16));
-    // The simulator has no dataframes. A run on real nodes puts those to the test.
-    for guarantee in Guarantee::ALL.into_iter().filter(|it| *it != Guarantee::Transactions) {
+    // The simulator has no dataframes and no streams. A run on real nodes puts those to the test.
+    for guarantee in Guarantee::ALL
+        .into_iter()
+        .filter(|it| ![Guarantee::Transactions, Guarantee::Streams].contains(it))
+    {
         let evidence: usize = runs.iter().map(|run| guarantee.evidence(&run.history).0).sum();
         assert!(evidence >= 10, "{guarantee} has hardly been tested");
     }

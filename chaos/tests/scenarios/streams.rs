@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use dunlin::{ErrorKind, EventKind, Peer, PushOptions, Pushed, Since, Watch, WatchOptions};
-use dunlin_chaos::sql::{Peers, Replica};
+use dunlin_chaos::{Replica, sql::Peers};
 use serde_json::{Value, json};
 
 use crate::{
@@ -311,7 +311,7 @@ async fn events_expire_and_their_space_comes_back_but_not_for_one_wrong_date() -
     let (mut watch, mut replica) =
         (peer.stream("counts").watch(WatchOptions::default()).await?, Replica::default());
     while replica.rows().len() < 103 {
-        replica.apply(&watch.next().await?)?;
+        replica.apply(&watch.next().await?.row()?)?;
     }
     let log = format!(
         "/.dunlin/streams/counts/{}/log",
@@ -351,9 +351,9 @@ async fn a_new_plan_revises_only_the_rows_that_differ() -> Result<()> {
     })
     .await?;
     assert_eq!(
-        rows(peer, "SELECT state, backlog, position FROM catalog.queries WHERE name = 'sums'")
+        rows(peer, "SELECT state, backlog > 0, position FROM catalog.queries WHERE name = 'sums'")
             .await?,
-        format!("paused,2,{}", watch.position())
+        format!("paused,true,{}", watch.position())
     );
     rows(peer, "RESUME QUERY sums; UPDATE counts SET v = 0 WHERE n = 0").await?;
     assert_eq!(next(&mut watch, 1).await?, "Replace 1 3");

@@ -330,7 +330,7 @@ fn numbered(rows: LogicalPlan, keys: &[Expr], time: Expr, gap: Expr) -> Result<L
         let order = vec![time.clone().sort(true, true)];
         function.partition_by(keys.to_vec()).order_by(order).window_frame(frame).build()
     };
-    let before = over(lag(time.clone(), None, None), WindowFrame::new(Some(true)))?;
+    let before = over(lag(time.clone(), Some(1), None), WindowFrame::new(Some(true)))?;
     let begins = (time.clone() - ident("session before")).gt(gap).is_not_false();
     let count = WindowFunction::new(sum_udaf(), vec![cast(begins, DataType::Int64)]);
     LogicalPlanBuilder::from(rows)

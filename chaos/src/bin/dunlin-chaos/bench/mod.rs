@@ -23,6 +23,8 @@ pub mod rivals;
 mod scale;
 mod storage;
 #[cfg(feature = "query")]
+mod streams;
+#[cfg(feature = "query")]
 mod tpch;
 
 use anyhow::Result;
@@ -73,6 +75,12 @@ pub enum Bench {
     /// Lookups, updates and scans of a mutable dataframe [count: 1,000 thousand rows, and then 10,000]
     #[cfg(feature = "query")]
     Dataframes,
+    /// Rate, delay, revisions and memory of a continuous query, against Bytewax [count: 1,000 thousand events]
+    #[cfg(feature = "query")]
+    Streams,
+    /// The longest delay of a continuous query's output, while each node in turn is killed or frozen
+    #[cfg(feature = "query")]
+    StreamFailover,
     /// Disk use and read time after small appends, against one put of the same bytes [count: a million]
     Compaction,
     /// Latency of small writes during the repair of a lost node [count: a million KiB on that node]
@@ -114,6 +122,10 @@ pub async fn run(plan: &Plan) -> Result<Figures> {
         Bench::Pushdown => pushdown::measure(binary, scale(1000)).await?.into(),
         #[cfg(feature = "query")]
         Bench::Dataframes => dataframes::measure(plan).await?,
+        #[cfg(feature = "query")]
+        Bench::Streams => streams::measure(plan, 1000 * count(1000)).await?,
+        #[cfg(feature = "query")]
+        Bench::StreamFailover => streams::failover(plan).await?,
         Bench::Compaction => storage::compaction(binary, count(1 << 20)).await?.into(),
         Bench::Repair => storage::repair(binary, count(1 << 20)).await?.into(),
         Bench::Start => storage::start(binary, count(1 << 20)).await?.into(),

@@ -47,7 +47,7 @@ impl Plan {
         );
         let has_one_size = match self.name {
             #[cfg(feature = "query")]
-            Bench::SmallQueries => true,
+            Bench::SmallQueries | Bench::StreamFailover => true,
             name => matches!(name, SmallPuts),
         };
         ensure!(!has_one_size || self.count.is_none(), "this benchmark takes no --count");

@@ -2,6 +2,8 @@
 //! loopback only, and syncs what it acknowledges.
 
 #[cfg(feature = "query")]
+pub mod bytewax;
+#[cfg(feature = "query")]
 pub mod datafusion;
 #[cfg(feature = "query")]
 pub mod duckdb;

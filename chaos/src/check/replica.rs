@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use dunlin::{Event, EventKind};
 use serde_json::{Map, Value};
 
 type Row = Map<String, Value>;
 
+/// Takes events as `dunlin stream watch` prints them.
 #[derive(Default)]
 pub struct Replica {
     /// By id, each with whether it is tentative.
@@ -18,23 +18,20 @@ pub struct Replica {
 }
 
 impl Replica {
-    pub fn apply(&mut self, event: &Event) -> Result<()> {
-        ensure!(
-            event.position > self.position,
-            "after position {} came {}",
-            self.position,
-            event.json
-        );
-        self.position = event.position;
-        let mut row: Row = event.row()?;
-        let id = row.get("_id").context("an event has no id")?.to_string();
+    pub fn apply(&mut self, event: &Value) -> Result<()> {
+        let (position, is_tentative) =
+            (event["_position"].as_u64().unwrap_or(0), event["_tentative"] == true);
+        ensure!(position > self.position, "after position {} came {event}", self.position);
+        self.position = position;
+        let (id, mut row) =
+            (event["_id"].to_string(), event.as_object().context("an event is no object")?.clone());
         row.retain(|name, _| !name.starts_with('_'));
-        let old = match event.kind {
-            EventKind::Undo(back_to) => {
+        let old = match event["_kind"].as_str() {
+            Some("undo") => {
+                let stable = self.replaced.first().map(|it| it.0 - 1);
                 ensure!(
-                    self.replaced.first().is_some_and(|it| it.0 == back_to + 1),
-                    "{} does not go back to the last stable event",
-                    event.json
+                    stable == event["_to"].as_u64(),
+                    "{event} does not go back to the last stable event"
                 );
                 for (_, id, old) in self.replaced.drain(..).rev() {
                     match old {
@@ -44,16 +41,15 @@ impl Replica {
                 }
                 return Ok(());
             }
-            EventKind::Delete => self.rows.remove(&id),
-            _ => self.rows.insert(id.clone(), (row, event.is_tentative)),
+            Some("delete") => self.rows.remove(&id),
+            _ => self.rows.insert(id.clone(), (row, is_tentative)),
         };
         ensure!(
-            old.is_none() == (event.kind == EventKind::Insert),
-            "{} came, where its id had {old:?}",
-            event.json
+            old.is_none() == (event["_kind"] == "insert"),
+            "{event} came, where its id had {old:?}"
         );
-        match event.is_tentative {
-            true => self.replaced.push((event.position, id, old)),
+        match is_tentative {
+            true => self.replaced.push((position, id, old)),
             false => self.replaced.clear(),
         }
         Ok(())
