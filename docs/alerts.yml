@@ -35,3 +35,8 @@ groups:
         for: 15m
         annotations:
           summary: Spread the clients over more nodes, or raise memory, max_jobs or max_connections.
+      - alert: QueryBehind
+        expr: max by (query) (dunlin_query_lag_seconds) > 300 or max by (query) (dunlin_query_failing) > 0
+        for: 10m
+        annotations:
+          summary: A continuous query is failing, or has more input than it can take. `EXPLAIN QUERY` names the fragment.

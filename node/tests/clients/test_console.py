@@ -168,3 +168,25 @@ def test_a_busy_swarm_shows_extents_charts_and_a_job_that_loses_a_node(start, pa
     expect(page.locator(".ring path.down")).to_have_count(1)
     expect(page.get_by_role("status")).to_contain_text("not at full strength")
     look(page, "swarm")
+
+
+def test_a_query_shows_its_lag_and_its_rows_as_they_are_revised(page, swarm):
+    query = "SELECT symbol, MAX(price) AS high FROM prices GROUP BY symbol"
+    stream = "CREATE STREAM prices (n BIGINT, symbol VARCHAR, price BIGINT) TIME n KEY n SOURCES ('a', 'b')"
+    swarm.run("sql", f"{stream}; CREATE QUERY highs WITH (max_delay = '100ms') AS {query}")
+    page.goto(swarm.nodes[0]["http"])
+    sign_in(page, swarm.key)
+    go(page, "Streams")
+    expect(page.get_by_role("row").filter(has_text="highs")).to_contain_text("running0.0 s")
+    look(page, "streams")
+    go(page, "highs")
+    for source, event, cells in [
+        ("a", {"n": 1, "symbol": MARKUP, "price": 70}, [MARKUP, "70", "tentative"]),
+        ("b", {"_kind": "replace", "n": 1, "symbol": MARKUP, "price": 7}, [MARKUP, "7", ""]),
+    ]:
+        swarm.http("POST", f"/v1/streams/prices?source={source}", json=event).raise_for_status()
+        expect(page.locator(".live td")).to_have_text(cells)
+        look(page, f"stream-{source}")
+    expect(page.get_by_role("row").filter(has_text="aggregate")).to_have_count(3)
+    page.goto("about:blank")
+    swarm.run("sql", "DROP QUERY highs; DROP STREAM prices")

@@ -25,7 +25,7 @@ def checked(swarm):
     def call(method, route, status=200, **more):
         answer = swarm.http(method, route, **more)
         assert answer.status_code == status, answer.text
-        patterns = {path: path.replace("{path}", ".+").replace("{id}", "[^/]+") for path in api["paths"]}
+        patterns = {path: re.sub("{.+?}", "[^/]+", path.replace("{path}", ".+")) for path in api["paths"]}
         [path] = [path for path in patterns if re.fullmatch(patterns[path], route.split("?")[0])]
         described = api["paths"][path][method.lower()]["responses"]
         described = described.get(str(status), described["default"]) if status >= 400 else described[str(status)]

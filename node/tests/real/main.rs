@@ -16,5 +16,6 @@ mod nodes;
 mod parquet;
 mod scripts;
 mod shipping;
+mod streams;
 mod upkeep;
 mod user_code;

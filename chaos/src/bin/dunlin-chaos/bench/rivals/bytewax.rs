@@ -23,7 +23,7 @@ pub fn name() -> Option<String> {
 
 /// Events a second. The file has so many.
 pub fn rate(file: &Path, events: usize) -> Result<f64> {
-    let printed = String::from_utf8(output(python(include_str!("bytewax.py")).arg(file))?)?;
+    let printed = String::from_utf8(output(python(include_str!("bars.py")).arg(file))?)?;
     let (counted, seconds) =
         printed.trim().split_once(' ').context("Bytewax has printed no figures")?;
     ensure!(counted == events.to_string(), "Bytewax has counted {counted} of {events} events");
