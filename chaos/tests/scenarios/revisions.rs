@@ -38,6 +38,8 @@ const AGGREGATES: &[&str] = &[
     "SELECT tag, COUNT(*) AS n FROM (SELECT unnest(tags) AS tag FROM a) GROUP BY tag",
     "SELECT n % 3 AS third, MAX(s) AS top, COUNT(*) AS groups FROM q1 GROUP BY n % 3",
     "SELECT MIN(top) AS least, SUM(groups) AS groups FROM q8",
+    "SELECT k, SUM(12 / v) FILTER (WHERE v > 0) AS s FROM a GROUP BY k, k",
+    "SELECT round(x / 8) + 0.0 AS near, COUNT(*) AS n FROM a GROUP BY round(x / 8)",
 ];
 
 const WINDOWS: &[&str] = &[
@@ -49,6 +51,7 @@ const WINDOWS: &[&str] = &[
     "SELECT window_start, window_end, COUNT(*) AS n FROM HOP(c, 9, 3) GROUP BY ALL",
     "SELECT k, window_start, window_end, COUNT(*) AS n FROM SESSION(c, 5) GROUP BY ALL",
     "SELECT window_start, MAX(s) AS top, COUNT(*) AS bars FROM TUMBLE(q0, INTERVAL '2 minutes') GROUP BY window_start",
+    "SELECT done, COUNT(*) AS n FROM (SELECT window_end AS done FROM SESSION(b, INTERVAL '5 seconds')) GROUP BY done, done",
 ];
 
 const JOINS: &[&str] = &[
@@ -60,6 +63,7 @@ const JOINS: &[&str] = &[
     "SELECT one.n, other.n AS next FROM c one LEFT JOIN c other ON one.k = other.k AND other.n BETWEEN one.n + 1 AND one.n + 4",
     "SELECT id FROM b WHERE k IN (SELECT k FROM weights WHERE w > 3) AND NOT EXISTS (SELECT 1 FROM a WHERE a.v = b.v AND a.k = b.k)",
     "SELECT q1.k, s, w FROM q1, weights WHERE q1.k = weights.k AND n > 0",
+    "SELECT a.id, b.id AS other FROM a JOIN b ON a.k = b.k AND a.v > b.v + 5",
 ];
 
 /// What the streams have been told, as far as the next events need it.

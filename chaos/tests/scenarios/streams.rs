@@ -432,3 +432,64 @@ async fn a_growing_file_feeds_a_stream_each_whole_line_once() -> Result<()> {
     }
     Ok(())
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_line_that_is_too_long_for_an_event_does_not_stop_its_file() -> Result<()> {
+    let swarm = Peers::start(1, &[]).await?;
+    let (peer, line) = (&swarm.nodes[0], |n, bytes| json!({ "n": n, "text": "x".repeat(bytes) }));
+    let lines = [line(1, 1), line(2, 1100 << 10), line(3, 1), line(4, 2 << 20), line(5, 1)];
+    rows(peer, "CREATE STREAM notes (n BIGINT, text VARCHAR) TIME n FROM '/notes.jsonl'").await?;
+    peer.files().put("/notes.jsonl", String::from_iter(lines.map(|it| format!("{it}\n")))).await?;
+    eventually("the short lines were events", async || {
+        Ok(rows(peer, "SELECT n FROM notes ORDER BY n").await? == "1;3;5")
+    })
+    .await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn small_deletes_may_take_away_more_than_one_record_holds() -> Result<()> {
+    let swarm = Peers::start(1, &[]).await?;
+    let peer = &swarm.nodes[0];
+    rows(peer, "CREATE STREAM notes (n BIGINT, text VARCHAR) TIME n KEY n; INSERT INTO notes SELECT value, repeat('x', 900000) FROM range(12)").await?;
+    let pushed = peer.stream("notes").delete((1..12).map(|n| json!({ "n": n }))).await?;
+    assert_eq!((pushed.stored, rows(peer, "SELECT n FROM notes").await?.as_str()), (11, "0"));
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_id_that_has_expired_is_a_new_row_for_a_query_that_keeps_the_old() -> Result<()> {
+    let swarm = Peers::start(1, &[]).await?;
+    let peer = &swarm.nodes[0];
+    let stream = "CREATE STREAM s (n BIGINT, id BIGINT) TIME n KEY id WITH (retention = 10)";
+    rows(peer, &format!("{stream}; CREATE QUERY ever WITH (keep_expired = true) AS SELECT n, id FROM s; INSERT INTO s VALUES (1, 1), (50, 2), (51, 3)")).await?;
+    eventually("it expired", async || Ok(rows(peer, "SELECT COUNT(*) FROM s").await? == "2"))
+        .await?;
+    rows(peer, "INSERT INTO s VALUES (52, 1); UPDATE s SET n = 53 WHERE id = 1").await?;
+    assert_eq!(result(peer, "ever").await?, "1,1;50,2;51,3;53,1");
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_query_from_now_leaves_out_old_rows_that_are_written_again() -> Result<()> {
+    let swarm = Peers::start(1, &[("memory", "16MiB")]).await?;
+    let peer = &swarm.nodes[0];
+    let names =
+        "CREATE DATAFRAME names AS SELECT 1 AS v, 'one' AS name; named = SELECT * FROM names";
+    let query = "CREATE QUERY recent WITH (start = 'now') AS SELECT name, COUNT(*) AS n FROM counts JOIN named USING (v) GROUP BY name";
+    rows(
+        peer,
+        &format!(
+            "{COUNTS} WITH (history = '1ms'); INSERT INTO counts VALUES (-1, 1); {names}; {query}"
+        ),
+    )
+    .await?;
+    counts_from(peer, "a", &Vec::from_iter((0..9000).map(|n| (n, 1)))).await?;
+    rows(peer, "DELETE FROM counts WHERE n > 0").await?;
+    let from_first = || WatchOptions::default().since(Since::Position(1));
+    eventually("old events were let go", async || {
+        Ok(peer.stream("counts").watch(from_first()).await.is_err())
+    })
+    .await?;
+    assert_eq!(result(peer, "recent").await?, "one,1");
+    Ok(())
+}

@@ -10,12 +10,14 @@ use tokio::time::Instant;
 
 use crate::{
     Result,
-    book::{Book, Marks, READ_BYTES, Record, Standing, record_key},
+    book::{Book, READ_BYTES, Record, Standing, record_key},
     report, row,
 };
 
 /// The log keeps so many events for each row, however old they are.
 const EVENTS_PER_ROW: u64 = 3;
+/// As many records, of which some have no events, and these besides.
+const SPARE_RECORDS: u64 = 1000;
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 const MAX_WAIT: Duration = Duration::from_secs(600);
 
@@ -31,14 +33,15 @@ impl Default for History {
 }
 
 impl History {
-    /// Does a bounded part of the work. The book has nothing to commit before, or after.
+    /// Does a bounded part of the work, and returns whether more is due. The book has nothing to commit
+    /// before, or after.
     pub async fn tend(
         &mut self,
         book: &mut Book,
         catalog: &Catalog,
         table: &Table,
         keep: Duration,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         if Instant::now() >= self.due {
             self.due = Instant::now() + shorten(book, keep).await?.min(MAX_WAIT);
             book.commit().await?;
@@ -53,15 +56,16 @@ impl History {
             }
             book.trim(needed).await?;
         }
-        Ok(())
+        Ok(Instant::now() >= self.due)
     }
 }
 
 /// Returns how soon there may be more to do.
 async fn shorten(book: &mut Book, keep: Duration) -> Result<Duration> {
     let (header, store) = (&book.header, book.store().clone());
-    let is_mostly_dead =
-        header.position.0 - header.history.position.0 > EVENTS_PER_ROW * header.rows;
+    let is_mostly_dead = header.position.0 - header.history.position.0
+        > EVENTS_PER_ROW * header.rows
+        || header.records - header.forgotten_records > EVENTS_PER_ROW * header.rows + SPARE_RECORDS;
     if !is_mostly_dead || header.standing == Standing::Tentative || header.is_busy {
         return Ok(LOOK_EVERY);
     }
@@ -75,13 +79,14 @@ async fn shorten(book: &mut Book, keep: Duration) -> Result<Duration> {
             if row::born(event.new) == position
                 && book.get(event.id).await?.is_some_and(|it| it == event.new)
             {
-                book.revise(Marks::NONE, event.id, Some(event.new), Some(row::content(event.new)));
+                book.restate(event.id, event.new);
             }
         }
         if record.header.events > 0 {
             book.delete(&record_key(record.header.position));
         }
-        book.header.history = record.after();
+        (book.header.history, book.header.forgotten_records) =
+            (record.after(), record.header.records);
     }
     Ok(Duration::ZERO)
 }

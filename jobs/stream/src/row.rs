@@ -4,7 +4,8 @@
 //! row = the position of the event that wrote it:u64be, layout:u8, cells
 //! ```
 //!
-//! Cells are those of mutable dataframes. The layout counts the schemas that its table has had.
+//! Cells are those of mutable dataframes. The layout counts the schemas that its table has had. A row
+//! that has only been written again has the top bit of that position set, and ends with its first one.
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use arrow::{
     datatypes::{DataType, Field, Schema, SchemaRef},
 };
 use bytes::Bytes;
+use datafusion::common::float_semantics::normalize_floats;
 use dunlin_query::stream::{Definition, batch_of, cells, decode_schema, storable};
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +25,7 @@ use crate::{
 };
 
 const FRONT_BYTES: usize = 9;
+const RESTATED: u64 = 1 << 63;
 pub const MAX_ROW_BYTES: usize = 1 << 20;
 
 pub fn front(born: Position, layout: u8) -> [u8; FRONT_BYTES] {
@@ -31,13 +34,31 @@ pub fn front(born: Position, layout: u8) -> [u8; FRONT_BYTES] {
     front
 }
 
+/// The same row, as the event at `position` writes it again.
+pub fn restated(row: &[u8], position: Position) -> Vec<u8> {
+    let (cells, layout) = content(row);
+    [&front(Position(position.0 | RESTATED), layout), cells, &pushed_at(row).0.to_be_bytes()]
+        .concat()
+}
+
+fn first_word(row: &[u8]) -> u64 {
+    row.first_chunk().map_or(0, |it| u64::from_be_bytes(*it))
+}
+
 pub fn born(row: &[u8]) -> Position {
-    Position(row.first_chunk().map_or(0, |it| u64::from_be_bytes(*it)))
+    Position(first_word(row) & !RESTATED)
+}
+
+/// Where it was first written.
+pub fn pushed_at(row: &[u8]) -> Position {
+    let first = row.last_chunk().filter(|_| first_word(row) & RESTATED != 0);
+    first.map_or(born(row), |it| Position(u64::from_be_bytes(*it)))
 }
 
 /// Its cells and their layout.
 pub fn content(row: &[u8]) -> (&[u8], u8) {
-    (row.get(FRONT_BYTES..).unwrap_or_default(), row.get(FRONT_BYTES - 1).copied().unwrap_or(0))
+    let end = row.len() - if first_word(row) & RESTATED == 0 { 0 } else { size_of::<u64>() };
+    (row.get(FRONT_BYTES..end).unwrap_or_default(), row.get(FRONT_BYTES - 1).copied().unwrap_or(0))
 }
 
 /// The type of the cells that hold values of `data_type`. Between stages that may be an interval.
@@ -62,6 +83,11 @@ impl Columns {
     pub fn of<'a>(columns: impl IntoIterator<Item = &'a ArrayRef>) -> Result<Self> {
         let stored = |it: &ArrayRef| Ok(converted(it, &cell_type(it.data_type())?)?.to_data());
         Ok(Self(columns.into_iter().map(stored).collect::<Result<_>>()?))
+    }
+
+    /// In these, 0 and −0 are one value, as in DataFusion's keys.
+    pub fn of_keys(columns: &[ArrayRef]) -> Result<Self> {
+        Self::of(&Vec::from_iter(columns.iter().map(normalize_floats)))
     }
 
     pub fn write(&self, row: usize, to: &mut Vec<u8>) {

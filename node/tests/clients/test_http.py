@@ -165,8 +165,8 @@ def test_a_detached_job_is_listed_read_and_cancelled_through_any_node(call):
     assert call("GET", f"/v1/jobs/{endless}").json()["state"] == "cancelled"
 
 
-def metrics(call):
-    families = text_string_to_metric_families(call("GET", "/metrics").text)
+def metrics(call, node=0):
+    families = text_string_to_metric_families(call("GET", "/metrics", node=node).text)
     return {(it.name, *sorted(it.labels.values())): it.value for family in families for it in family.samples}
 
 
@@ -178,7 +178,10 @@ def test_metrics_count_requests_and_have_all_that_the_alerts_name(swarm, call, s
     assert after["dunlin_received_bytes_total", "s3"] == before["dunlin_received_bytes_total", "s3"] + 1000
     assert after[("dunlin_members",)] == 3
     named = set(re.findall(r"dunlin_\w+", (REPOSITORY / "docs/alerts.yml").read_text()))
-    assert named and named <= {name for name, *_ in after}
+    swarm.run("sql", "CREATE STREAM measured (n INT) TIME n; CREATE QUERY ns AS SELECT n FROM measured")
+    eventually("some node has each", lambda: named <= {it[0] for node in range(3) for it in metrics(call, node)})
+    swarm.run("sql", "DROP QUERY ns; DROP STREAM measured")
+    assert named
     assert len(call("GET", "/v1/ring").json()["arcs"]) == 256
 
 

@@ -37,6 +37,7 @@ class World:
         s3.put_object(Bucket="vault", Key="ours/reach.scope", Body=b'SELECT * FROM "/vault/secret.csv"; EXPORT;')
         self.upload = s3.create_multipart_upload(Bucket="vault", Key="secret.csv")["UploadId"]
         self.job = swarm.http("POST", "/v1/run?detach=true", data="SELECT 'hunter2' AS p").json()["job"]
+        swarm.run("sql", "CREATE STREAM secrets (n INT, p VARCHAR) TIME n; INSERT INTO secrets VALUES (1, 'hunter2')")
         self.keys = {
             "none": None,
             "revoked": swarm.new_key("revoked"),
@@ -159,7 +160,7 @@ def test_a_prefix_holds_for_listings_copy_sources_and_the_ids_of_uploads(world):
 
 @pytest.mark.parametrize("who", EVERYONE)
 def test_every_http_route(world, unchanged, who):
-    reads_files = {"read": 200, "stat": 200, "list": 200, "run": 200}
+    reads_files = {"read": 200, "stat": 200, "list": 200, "run": 200, "watch": 200}
     for_any_key = {
         "status": 200,
         "ring": 200,
@@ -170,17 +171,20 @@ def test_every_http_route(world, unchanged, who):
         "rows": 404,
         "cancel": 404,
     }
-    expected = {"put": 403, "append": 403, "remove": 403, **for_any_key}
+    expected = {"put": 403, "append": 403, "remove": 403, "push": 403, **for_any_key}
     expected |= reads_files if who == "reader" else dict.fromkeys(reads_files, 403)
     for path, operations in world.swarm.http("GET", "/openapi.json").json()["paths"].items():
-        route = path.format(path="vault/secret.csv", id=world.job) + "?folder=/vault/ours2" * (path == "/v1/list")
+        route = path.format(path="vault/secret.csv", id=world.job, name="secrets")
+        route += "?folder=/vault/ours2" * (path == "/v1/list")
         for method in operations.keys() - {"parameters"}:
             name = operations[method]["operationId"]
-            answer = world.http(who, method, route, data='SELECT * FROM "/vault/secret.csv"' * (method != "get"))
-            assert answer.status_code == (
-                200 if path in OPEN_ROUTES else 401 if who in STRANGERS else expected[name]
-            ), name
-            assert ("hunter2" in answer.text) == (who == "reader" and name in ("read", "run")), name
+            script = 'SELECT * FROM "/vault/secret.csv"' * (method != "get")
+            with world.http(who, method, route, data=script, stream=True) as answer:
+                assert answer.status_code == (
+                    200 if path in OPEN_ROUTES else 401 if who in STRANGERS else expected[name]
+                ), name
+                has_secret = any(b"hunter2" in line for line in answer.iter_lines(chunk_size=None))
+            assert has_secret == (who == "reader" and name in ("read", "run", "watch")), name
 
 
 def test_jobs_and_their_rows_are_their_own_keys(world):

@@ -24,7 +24,9 @@ def test_a_watcher_goes_on_at_another_node_and_a_repeated_push_lands_once(swarm)
     swarm.run("sql", "CREATE STREAM clicks (n BIGINT) TIME n; CREATE QUERY odd AS SELECT n FROM clicks WHERE n % 2 = 1")
     with swarm.http("GET", "/v1/streams/odd?from=now", stream=True) as first:
         for node in range(2):
-            assert call("POST", "/v1/streams/clicks?id=a", node=node, data=b'{"n": 1}\n{"n": 2}').json()["position"] == 2
+            assert (
+                call("POST", "/v1/streams/clicks?id=a", node=node, data=b'{"n": 1}\n{"n": 2}').json()["position"] == 2
+            )
         # The first has only a position.
         last = next(it for it in messages(first) if "data" in it)
         assert json.loads(last["data"])["n"] == 1
@@ -36,13 +38,17 @@ def test_a_watcher_goes_on_at_another_node_and_a_repeated_push_lands_once(swarm)
     call("POST", "/v1/streams/odd", 400, data=b'{"n": 7}')
     call("GET", "/v1/streams/nothing", 404)
 
-    with swarm.http("GET", "/v1/streams/odd?from=now", node=2, stream=True, headers={"Last-Event-ID": last["id"]}) as on:
+    with swarm.http(
+        "GET", "/v1/streams/odd?from=now", node=2, stream=True, headers={"Last-Event-ID": last["id"]}
+    ) as on:
         shown = (it for it in messages(on) if "data" in it)
         assert json.loads(next(shown)["data"])["n"] == 5
 
         def written():
             scrapes = (swarm.http("GET", "/metrics", node=node).text for node in range(3))
-            samples = [it for text in scrapes for family in text_string_to_metric_families(text) for it in family.samples]
+            samples = [
+                it for text in scrapes for family in text_string_to_metric_families(text) for it in family.samples
+            ]
             return {it.name: it.value for it in samples if it.labels.get("query") == "odd"}
 
         expected = {"dunlin_query_events_total": 2, "dunlin_query_lag_seconds": 0, "dunlin_query_failing": 0}

@@ -20,15 +20,29 @@ fn without_ids(printed: &str) -> String {
 
 #[test]
 fn the_walk_through_of_the_manual_prints_what_it_shows() {
-    let manual = fs::read_to_string(format!("{}/../docs/streams.md", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let manual =
+        fs::read_to_string(format!("{}/../docs/streams.md", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let (swarm, binary) = (Swarm::up(3, &[]), Path::new(env!("CARGO_BIN_EXE_dunlin")));
-    let blocks: Vec<_> = manual.split("```sh\n").skip(1).map(|it| it.split_once("```\n```text\n").unwrap()).collect();
+    let blocks: Vec<_> = manual
+        .split("```sh\n")
+        .skip(1)
+        .map(|it| it.split_once("```\n```text\n").unwrap())
+        .collect();
     for (commands, after) in &blocks {
         let (mut shell, model) = (Command::new("timeout"), swarm.command(&[]));
-        shell.args(["120", "sh", "-ec", commands]).envs(model.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        shell
+            .args(["120", "sh", "-ec", commands])
+            .envs(model.get_envs().filter_map(|(name, value)| Some((name, value?))));
         shell.env("PATH", format!("{}:/usr/bin:/bin", binary.parent().unwrap().display()));
-        shell.stdin(std::process::Stdio::piped()).stdout(std::process::Stdio::piped()).stderr(std::process::Stdio::piped());
-        assert_eq!(without_ids(&run(shell, b"").ok()), after.split_once("```").unwrap().0, "{commands}");
+        shell
+            .stdin(std::process::Stdio::piped())
+            .stdout(std::process::Stdio::piped())
+            .stderr(std::process::Stdio::piped());
+        assert_eq!(
+            without_ids(&run(shell, b"").ok()),
+            after.split_once("```").unwrap().0,
+            "{commands}"
+        );
     }
     assert!(blocks.len() >= 5);
 }
@@ -37,18 +51,34 @@ fn the_walk_through_of_the_manual_prints_what_it_shows() {
 fn a_file_is_pushed_whole_or_not_at_all_however_it_was_saved() {
     let swarm = Swarm::up(1, &[]);
     swarm.sql("CREATE STREAM s (n BIGINT, name VARCHAR) TIME n KEY n").ok();
-    let many = String::from_iter((0..60_000).map(|n| format!("{{\"n\": {n}, \"name\": \"{:150}\"}}\n", "")));
+    let many = String::from_iter(
+        (0..60_000).map(|n| format!("{{\"n\": {n}, \"name\": \"{:150}\"}}\n", "")),
+    );
     fs::write(swarm.path("many.jsonl"), many + "{\"n\": \"x\"}\n").unwrap();
-    swarm.run(&["stream", "push", "s", "many.jsonl"]).fails(1, "line 60001: in column `n`, `x` is no long");
-    swarm.feed(&["stream", "push", "s"], b"{\"n\": 1}\n{\"name\": \"\xe9\"}\n").fails(1, "line 2: it is not UTF-8");
+    swarm
+        .run(&["stream", "push", "s", "many.jsonl"])
+        .fails(1, "line 60001: in column `n`, `x` is no long");
+    swarm
+        .feed(&["stream", "push", "s"], b"{\"n\": 1}\n{\"name\": \"\xe9\"}\n")
+        .fails(1, "line 2: it is not UTF-8");
     swarm.run(&["stream", "push", "t"]).fails(1, "there is no such stream");
     swarm.run(&["stream", "watch", "s", "--from", "1"]).fails(2, "its last is 0");
 
     let text = "\u{feff}{\"N\": 1, \"Name\": \"é\"}\r\n\r\n{\"_kind\": \"delete\", \"n\": 9}";
-    fs::write(swarm.path("wide.jsonl"), Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes))).unwrap();
+    fs::write(
+        swarm.path("wide.jsonl"),
+        Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes)),
+    )
+    .unwrap();
     let ran = swarm.run(&["stream", "push", "s", "wide.jsonl", "--json"]);
-    assert!(ran.stderr.contains("warning: line 3 was not stored: there is no event with n = 9"), "{ran:?}");
-    assert_eq!((ran.json()["stored"].as_u64(), swarm.rows("SELECT * FROM s")), (Some(1), "1,é".into()));
+    assert!(
+        ran.stderr.contains("warning: line 3 was not stored: there is no event with n = 9"),
+        "{ran:?}"
+    );
+    assert_eq!(
+        (ran.json()["stored"].as_u64(), swarm.rows("SELECT * FROM s")),
+        (Some(1), "1,é".into())
+    );
     assert_eq!(swarm.feed(&["stream", "push", "s", "--json"], text).json()["repeats"], 1);
 }
 
@@ -56,8 +86,10 @@ fn a_file_is_pushed_whole_or_not_at_all_however_it_was_saved() {
 fn a_pipe_and_a_watcher_go_on_while_each_node_in_turn_is_killed() {
     let swarm = Swarm::up(3, &[]);
     swarm.sql("CREATE STREAM s (n BIGINT) TIME n; CREATE QUERY q AS SELECT n, COUNT(*) AS times FROM s GROUP BY n").ok();
-    let [mut pusher, mut watcher] = [["stream", "push", "s"], ["stream", "watch", "q"]].map(|it| Background(swarm.command(&it).spawn().unwrap()));
-    let (mut pipe, mut shown) = (pusher.0.stdin.take().unwrap(), BufReader::new(watcher.0.stdout.take().unwrap()).lines());
+    let [mut pusher, mut watcher] = [["stream", "push", "s"], ["stream", "watch", "q"]]
+        .map(|it| Background(swarm.command(&it).spawn().unwrap()));
+    let (mut pipe, mut shown) =
+        (pusher.0.stdin.take().unwrap(), BufReader::new(watcher.0.stdout.take().unwrap()).lines());
     let mut seen = Vec::new();
     for node in 0..3 {
         for n in 20 * node..20 * (node + 1) {
@@ -66,12 +98,16 @@ fn a_pipe_and_a_watcher_go_on_while_each_node_in_turn_is_killed() {
                 swarm.kill([node]);
             }
         }
-        seen.extend(shown.by_ref().take(20).map(|it| serde_json::from_str::<Value>(&it.unwrap()).unwrap()));
+        seen.extend(
+            shown.by_ref().take(20).map(|it| serde_json::from_str::<Value>(&it.unwrap()).unwrap()),
+        );
         swarm.restart();
     }
     drop(pipe);
     assert!(pusher.0.wait().unwrap().success());
-    assert!(seen.iter().zip(1..).all(|(it, position)| it["_position"] == position && it["_kind"] == "insert" && it["times"] == 1));
+    assert!(seen.iter().zip(1..).all(|(it, position)| it["_position"] == position
+        && it["_kind"] == "insert"
+        && it["times"] == 1));
     eventually("it has caught up", || swarm.rows("SELECT backlog FROM catalog.queries") == "0");
     assert_eq!(swarm.rows("SELECT COUNT(*), SUM(times), SUM(n) FROM q"), "60,60,1770");
 }

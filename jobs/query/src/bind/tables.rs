@@ -64,7 +64,14 @@ impl Opening {
         let absolute = |path: &String| format!("/{}", path.strip_prefix('/').unwrap_or(path));
         let name = paths.iter().map(absolute).collect::<Vec<_>>().join(", ");
         Self::Paths(
-            Reading { name, partition_key: Vec::new(), extractor, declared, is_open },
+            Reading {
+                name,
+                partition_key: Vec::new(),
+                extractor,
+                declared,
+                is_open,
+                dataframe: None,
+            },
             paths,
         )
     }
@@ -100,7 +107,8 @@ impl Opening {
                 reading
             }
             Self::Immutable(reading, table) => {
-                origin.find_table(&table).await.map(|file| files.push(file)).map(|()| reading)?
+                files.push(origin.find_table(&table).await?);
+                Reading { dataframe: Some(table), ..reading }
             }
         };
         Ok(Opened::Files(FileTable::new(id, origin.clone(), reading, files).await?.into(), sources))
@@ -142,15 +150,9 @@ impl Scope<'_> {
         table.admit(&origin.grant, Reach::Read)?;
         self.sources.insert(Object::table(&table));
         Ok(match &table.body {
-            Body::Stream(_) | Body::Query(_) if !self.is_continuous => {
+            Body::Stream(_) | Body::Query(_) => {
                 let rows = origin.tables.division(&table).await?.rows;
                 Opening::Ready(Arc::new(StreamTable { origin, table, rows }))
-            }
-            Body::Stream(_) | Body::Query(_) => {
-                Opening::Ready(Arc::new(StreamTable { origin, table, rows: 0 }))
-            }
-            Body::Immutable if self.is_continuous => {
-                Opening::Ready(Arc::new(StreamTable { origin, table, rows: 0 }))
             }
             Body::Mutable(_) => Opening::Ready(Arc::new(FrameTable { origin, table })),
             Body::Immutable => Opening::Immutable(
@@ -194,6 +196,7 @@ impl Scope<'_> {
             extractor,
             is_open: is_open && declared.is_empty(),
             declared,
+            dataframe: None,
         })
     }
 

@@ -36,8 +36,8 @@ use crate::{
 
 /// Of a time and the gap, both as numbers. As a group key it stands for the time's session.
 pub const SESSION_OF: &str = "session_of";
-/// Marks the columns of `SESSION` until they have been grouped by.
-const SESSION_BOUND: &str = "session_bound";
+/// Mark the columns of `SESSION` until they have been grouped by.
+const SESSION_BOUNDS: [&str; 2] = ["session_start", "session_end"];
 const BOUNDS: [&str; 2] = ["window_start", "window_end"];
 /// That one event may fall in.
 const MAX_HOPS: i64 = 2000;
@@ -191,12 +191,11 @@ fn marker(name: &str, data_type: &DataType, arguments: Vec<Expr>) -> Expr {
     create_udf(name, types, data_type.clone(), Volatility::Immutable, never).call(arguments)
 }
 
-fn arguments_of<'a>(expr: &'a Expr, marker: &str) -> Option<&'a [Expr]> {
-    match expr {
-        Expr::Alias(alias) => arguments_of(&alias.expr, marker),
-        Expr::ScalarFunction(call) if call.name() == marker => Some(&call.args),
-        _ => None,
-    }
+/// If `expr` marks a bound of `SESSION`: that, the gap, and whether it is the end.
+fn marked(expr: &Expr) -> Option<(&Expr, &Expr, bool)> {
+    let Expr::ScalarFunction(call) = expr else { return None };
+    let bound = SESSION_BOUNDS.iter().position(|it| *it == call.name())?;
+    Some((call.args.first()?, call.args.last()?, bound == 1))
 }
 
 impl Scope<'_> {
@@ -296,9 +295,9 @@ impl Scope<'_> {
             (Form::Session, gap, _) => {
                 let tick =
                     if let DataType::Timestamp(unit, _) = data_type { tick_nanos(unit) } else { 1 };
-                let bound =
-                    |it| marker(SESSION_BOUND, &data_type, vec![it, lit(gap.number() / tick)]);
-                [time.clone(), end_of(&time)].map(bound)
+                let (gap, [start, end]) = (lit(gap.number() / tick), SESSION_BOUNDS);
+                [(start, time.clone()), (end, end_of(&time))]
+                    .map(|(name, it)| marker(name, &data_type, vec![it, gap.clone()]))
             }
         };
         let bounds = bounds.into_iter().zip(BOUNDS).map(|(bound, name)| bound.alias(name));
@@ -306,13 +305,13 @@ impl Scope<'_> {
     }
 }
 
-/// The gap, if `column` of `plan` is a bound of `SESSION`.
-fn gap_of(plan: &LogicalPlan, column: &Column) -> Option<Expr> {
+/// The gap, and whether it is the end, if `column` of `plan` is a bound of `SESSION`.
+fn gap_of(plan: &LogicalPlan, column: &Column) -> Option<(Expr, bool)> {
     let position = plan.schema().maybe_index_of_column(column)?;
     match plan {
         LogicalPlan::Projection(it) => match it.expr[position].clone().unalias() {
             Expr::Column(column) => gap_of(&it.input, &column),
-            other => arguments_of(&other, SESSION_BOUND)?.last().cloned(),
+            other => marked(&other).map(|(_, gap, is_end)| (gap.clone(), is_end)),
         },
         LogicalPlan::SubqueryAlias(it) => {
             gap_of(&it.input, &it.input.schema().qualified_field(position).into())
@@ -342,9 +341,13 @@ fn numbered(rows: LogicalPlan, keys: &[Expr], time: Expr, gap: Expr) -> Result<L
 /// The same columns, of sessions: a bound that is grouped by is the first or the last of its group.
 fn by_session(aggregate: &Aggregate, is_continuous: bool) -> Result<Option<LogicalPlan>> {
     let Aggregate { input, group_expr, aggr_expr, .. } = aggregate;
-    let gaps = group_expr.iter().map(|it| gap_of(input, it.try_as_col()?));
-    let groups: Vec<_> = group_expr.iter().zip(gaps).collect();
-    let Some((bound, Some(gap))) = groups.iter().find(|(_, gap)| gap.is_some()).cloned() else {
+    // Its schema has a repeated key once.
+    let firsts =
+        group_expr.iter().enumerate().filter(|(place, it)| !group_expr[..*place].contains(it));
+    let groups: Vec<_> =
+        firsts.map(|(_, it)| (it, it.try_as_col().and_then(|it| gap_of(input, it)))).collect();
+    let Some((bound, Some((gap, _)))) = groups.iter().find(|(_, gap)| gap.is_some()).cloned()
+    else {
         return Ok(None);
     };
     let (time, rows) = (cast(bound.clone(), DataType::Int64), LogicalPlan::clone(input));
@@ -357,7 +360,7 @@ fn by_session(aggregate: &Aggregate, is_continuous: bool) -> Result<Option<Logic
     let (mut values, mut places) = (aggr_expr.clone(), Vec::new());
     let (key_count, mut next_key) = (keys.len() + 1, 0..);
     for (group, gap) in groups {
-        let is_end = group.try_as_col().is_some_and(|it| it.name.eq_ignore_ascii_case(BOUNDS[1]));
+        let is_end = matches!(gap, Some((_, true)));
         places.extend(if gap.is_some() { Some(key_count + values.len()) } else { next_key.next() });
         let extreme = if is_end { max(group.clone()) } else { min(group.clone()) };
         values.extend(gap.map(|_| extreme.alias(format!("session bound {}", places.len()))));
@@ -386,8 +389,7 @@ pub fn with_sessions(plan: LogicalPlan, calls: usize, is_continuous: bool) -> Re
         );
     }
     let unmarked = |expr: Expr| {
-        let bound = arguments_of(&expr, SESSION_BOUND).filter(|_| !matches!(expr, Expr::Alias(_)));
-        Ok(bound.map(|it| it[0].clone()).map_or(Transformed::no(expr), Transformed::yes))
+        Ok(marked(&expr).map(|it| it.0.clone()).map_or(Transformed::no(expr), Transformed::yes))
     };
     let unmark = |node: LogicalPlan| node.map_expressions(|expr| expr.transform_up(unmarked));
     Ok(plan.data.transform_up_with_subqueries(unmark)?.data)

@@ -15,7 +15,7 @@ use super::{
     origin::Found,
 };
 use crate::{
-    Error,
+    Error, Table,
     cell::{Doubt, Spelling},
     error::{excerpt, no_such, position_of},
     extract::{Content, Examined, Extractor, FRONT_BYTES, Own, Supply, TableId, text::Text},
@@ -35,6 +35,8 @@ pub struct Reading {
     pub declared: Vec<Field>,
     /// Whether its statement has a `*`, and so would miss a column that the sample lacks.
     pub is_open: bool,
+    /// If it is an immutable one.
+    pub dataframe: Option<Arc<Table>>,
 }
 
 pub(super) struct Member {
@@ -107,6 +109,10 @@ impl FileTable {
         table.sample().await?;
         table.settle_columns()?;
         Ok(table)
+    }
+
+    pub fn dataframe(&self) -> Option<Arc<Table>> {
+        self.reading.dataframe.clone()
     }
 
     pub fn partition_key(&self) -> &[String] {

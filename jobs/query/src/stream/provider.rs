@@ -23,10 +23,9 @@ use crate::{
         here::provider_of,
         leaf::{Leaf, Source},
     },
-    source::{Origin, shares},
+    source::{FileTable, Origin, shares},
 };
 
-/// In a continuous query it stands for a dataframe too, and is never scanned.
 pub struct StreamTable {
     pub(crate) origin: Arc<Origin>,
     pub(crate) table: Arc<Table>,
@@ -36,6 +35,7 @@ pub struct StreamTable {
 /// The table that `scan` reads, if its changes can be followed.
 pub fn table_of(scan: &TableScan) -> Option<Arc<Table>> {
     let frame = provider_of::<FrameTable>(scan).map(|it| it.table.clone());
+    let frame = frame.or_else(|| provider_of::<FileTable>(scan)?.dataframe());
     frame.or_else(|| Some(provider_of::<StreamTable>(scan)?.table.clone()))
 }
 

@@ -73,6 +73,7 @@ impl Tail {
             extractor: self.inflow.extractor(),
             declared: fields.map(|it| (**it).clone().with_nullable(true)).collect(),
             is_open: false,
+            dataframe: None,
         };
         let found = origin.find(file.path.as_str()).await?;
         let table = FileTable::new(TableId::default(), origin, reading, found).await?;

@@ -61,6 +61,9 @@ const ARENA_BYTES: usize = 32 << 10;
 /// With so many, the owner waits for a merge.
 const MAX_RUNS: usize = 40;
 const QUIET_AFTER: Duration = Duration::from_secs(20);
+/// Whoever has more to write stops at about so many, and goes on in the next record.
+pub const RECORD_BYTES: usize = 1 << 20;
+const MAX_RECORD_BYTES: usize = 1 << 30;
 pub const READ_BYTES: u64 = 1 << 20;
 
 /// What the books of one node share.
@@ -245,6 +248,26 @@ impl Book {
         self.layers.page(from, to, most).await
     }
 
+    /// Like [`Book::page`], and of no more than a record's bytes. Also returns where the next page
+    /// begins, unless this is the last.
+    pub async fn leaf(
+        &self,
+        from: &[u8],
+        to: &[u8],
+        most: usize,
+    ) -> Result<(Vec<Entry>, Option<Bytes>)> {
+        let (mut walk, mut page, mut bytes) = (self.layers.walk(from, to, false), Vec::new(), 0);
+        while let Some((key, value)) = walk.next().await? {
+            if page.len() >= most || bytes >= RECORD_BYTES {
+                return Ok((page, Some(Bytes::copy_from_slice(&key))));
+            } else if !value.is_empty() {
+                bytes += key.len() + value.len();
+                page.push((key, value));
+            }
+        }
+        Ok((page, None))
+    }
+
     fn remember(&mut self, key: &[u8], value: &[&[u8]]) {
         let length = key.len() + value.iter().map(|it| it.len()).sum::<usize>();
         if self.arena.capacity() < length {
@@ -303,7 +326,14 @@ impl Book {
         self.remember(key, &new);
     }
 
-    /// An event that changes no row.
+    /// Replaces a table's row by itself, so that the record which has written it can go.
+    pub fn restate(&mut self, key: &[u8], old: &[u8]) {
+        let new = row::restated(old, Position(self.header.position.0 + 1));
+        self.announce(Event { marks: Marks::NONE, id: key, old, new: &new });
+        self.remember(key, &[&new]);
+    }
+
+    /// An event, and no more.
     pub fn announce(&mut self, event: Event) {
         self.header.position.0 += 1;
         event.write(&mut self.events);
@@ -317,7 +347,10 @@ impl Book {
     async fn append(&mut self, label: Option<Bytes>) -> Result<()> {
         let (files, now) = (self.library.store.files(), self.library.store.rpc().env.now());
         self.header.events = (self.header.position.0 - self.committed.position.0) as u32;
-        self.header.time = now;
+        (self.header.time, self.header.records) = (now, self.header.records + 1);
+        if self.pending_bytes() + self.header.own.len() > MAX_RECORD_BYTES {
+            return Err("its rows are too large: a few of them take over 1 GiB".to_owned().into());
+        }
         let (events, entries) =
             (std::mem::take(&mut self.events), std::mem::take(&mut self.entries));
         let bytes = Record::encode(&events, &entries, &self.header);
@@ -461,11 +494,6 @@ impl Book {
 
 pub fn record_key(last: Position) -> Vec<u8> {
     [&[space::RECORD][..], &last.0.to_be_bytes()].concat()
-}
-
-/// The smallest key that is greater than `key`.
-pub fn just_after(key: &[u8]) -> Vec<u8> {
-    [key, &[0]].concat()
 }
 
 /// The smallest key that is greater than all that begin with `prefix`.

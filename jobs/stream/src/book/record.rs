@@ -64,6 +64,17 @@ pub struct Faults {
     pub last: String,
 }
 
+impl Faults {
+    /// Of a row that has come, or been taken back.
+    pub fn note(&mut self, is_added: bool, cause: impl fmt::Display) {
+        const MAX_CHARS: usize = 500;
+        self.rows += if is_added { 1 } else { -1 };
+        if is_added {
+            self.last = cause.to_string().chars().take(MAX_CHARS).collect();
+        }
+    }
+}
+
 /// How a book stands after a record.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Header {
@@ -71,6 +82,9 @@ pub struct Header {
     pub position: Position,
     /// In this record.
     pub events: u32,
+    /// So far, and up to where its history begins.
+    pub records: u64,
+    pub forgotten_records: u64,
     pub time: Timestamp,
     /// When the oldest event was pushed that this record comes of.
     pub pushed: Timestamp,

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::{
     Crew,
-    protocol::{Leads, Order, Term},
+    protocol::{Leads, Order, Term, Vouch},
 };
 use crate::{
     Result, folder, fragment,
@@ -98,9 +98,15 @@ impl Manager {
         if misses < 2 * (1 + place) && leader.is_some() {
             return Ok(());
         }
-        let (known, found) =
-            (self.charter.as_ref().map(|(term, _)| *term), Charter::read(&files, table).await?);
-        if found.as_ref().map(|(term, _)| *term) != known {
+        // Two who cannot reach each other must not take the lead from each other for ever.
+        let witness = async |other: &Contact| {
+            let leader = leader.clone().filter(|_| other.id != me.id)?;
+            rpc.call(other, &Vouch(leader, table.id), CALL_TIMEOUT).await.ok()
+        };
+        let (found, vouched) =
+            futures::join!(Charter::read(&files, table), join_all(group.iter().map(witness)));
+        let (known, found) = (self.charter.as_ref().map(|(term, _)| *term), found?);
+        if found.as_ref().map(|(term, _)| *term) != known || vouched.contains(&Some(true)) {
             self.charter = found;
             self.misses.clear();
         } else if misses >= 2 * (1 + place) {

@@ -1,8 +1,8 @@
-//! What managers ask of workers, and of each other. Both are answered at once, from memory.
+//! What managers ask of workers, and of each other.
 
 use std::time::Duration;
 
-use dunlin_gossip::{Call, seam::Lane};
+use dunlin_gossip::{Call, Contact, seam::Lane};
 use dunlin_placement::{Generation, Version};
 use dunlin_query::stream::ObjectId;
 use serde::{Deserialize, Serialize};
@@ -54,5 +54,22 @@ impl Call for Leads {
 
     fn lane(&self) -> Lane {
         Lane::Probe
+    }
+}
+
+/// The same of another node, which the caller cannot reach.
+#[derive(Serialize, Deserialize)]
+pub struct Vouch(pub Contact, pub ObjectId);
+
+impl Vouch {
+    pub const TIMEOUT: Duration = Duration::from_millis(250);
+}
+
+impl Call for Vouch {
+    const METHOD: &'static str = "stream.vouch";
+    type Reply = bool;
+
+    fn lane(&self) -> Lane {
+        Lane::Delegated
     }
 }

@@ -16,6 +16,8 @@ use super::{Crew, TURN, manager::Manager};
 use crate::{Result, folder, fragment};
 
 const TEND_EVERY: Duration = Duration::from_millis(500);
+/// A book that nobody has written for so long is not in use on another node.
+const LEFT_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 struct Warden {
@@ -25,8 +27,8 @@ struct Warden {
     manager: Manager,
     /// Work that must not hold up the manager.
     chore: Option<AbortOnDropHandle<Option<()>>>,
-    /// When a stream's book was last opened unasked.
-    opened: Option<Instant>,
+    /// The version of a stream's book, and when this node first heard of that.
+    written: Option<(Version, Instant)>,
 }
 
 impl Crew {
@@ -93,27 +95,28 @@ impl Warden {
         garbage.retain(|it| folder::is_garbage(it, table.as_deref().map(|it| &**it)));
         let (has_garbage, is_free) =
             (!garbage.is_empty(), self.chore.as_ref().is_none_or(|it| it.is_finished()));
-        let Some(table) = table.filter(|it| it.kind() != Kind::Dataset).filter(|it| {
-            it.stream().is_some()
-                || it.query().is_some()
-                || folder::log(it).is_ok_and(|log| crew.heard.file(&log).is_some())
-        }) else {
-            if has_garbage && is_free && store.files().is_first_home(path) {
-                self.begin(crew, crew.clone().sweep(path.clone(), garbage));
-            }
-            return Ok(has_garbage);
-        };
-        let log = folder::log(&table)?;
-        if has_garbage && is_free && store.files().is_first_home(path) {
+        let is_sweeping = has_garbage && store.files().is_first_home(path);
+        if is_sweeping && is_free {
             self.begin(crew, crew.clone().sweep(path.clone(), garbage));
-        } else if let Some(stream) =
-            table.stream().filter(|_| is_free && store.files().is_first_home(&log))
+        }
+        let Some(table) = table else { return Ok(has_garbage) };
+        let log = folder::log(&table)?;
+        let version = crew.heard.file(&log).map(|it| it.version);
+        if version.is_none() && !matches!(table.kind(), Kind::Stream | Kind::Query) {
+            return Ok(has_garbage);
+        } else if let Some((stream, version)) = table.stream().zip(version)
+            && is_free
+            && !is_sweeping
+            && store.files().is_first_home(&log)
         {
-            let has_upkeep = stream.history.is_some() && crew.heard.file(&log).is_some();
-            let must = has_upkeep
-                && self.opened.is_none_or(|it| it.elapsed() > store.ring().settings.lease());
-            self.opened = if must { Some(Instant::now()) } else { self.opened };
-            let tending = crew.keepers.clone().tend(table.clone(), must);
+            self.written.take_if(|(known, _)| *known != version);
+            let is_left =
+                self.written.get_or_insert((version, Instant::now())).1.elapsed() > LEFT_AFTER;
+            let tending = crew.keepers.clone().tend(
+                table.clone(),
+                version,
+                is_left && stream.history.is_some(),
+            );
             self.begin(crew, async { threads::run(tending).await? });
         }
         if !fragment::fragments(&table)?.is_empty() {

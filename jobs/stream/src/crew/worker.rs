@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::protocol::{Account, Leads, Order, Term};
+use super::protocol::{Account, Leads, Order, Term, Vouch};
 use crate::{
     Result,
     fragment::{self, Liaison, Site},
@@ -96,6 +96,10 @@ impl Worker {
         router.on(&worker, async |worker: Arc<Self>, order: Order| worker.obey(&order));
         router.on(&worker, async |worker: Arc<Self>, Leads(table)| {
             worker.led.lock().contains_key(&table)
+        });
+        router.on(&worker, async |worker: Arc<Self>, Vouch(leader, table)| {
+            worker.site.library.store.rpc().call(&leader, &Leads(table), Vouch::TIMEOUT).await
+                == Ok(true)
         });
         worker
     }

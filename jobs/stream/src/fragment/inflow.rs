@@ -3,15 +3,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use arrow::{
-    array::{BooleanArray, RecordBatch},
-    compute::filter_record_batch,
-};
-use dunlin_placement::Snapshot;
+use arrow::array::RecordBatch;
+use dunlin_placement::{Files, Snapshot};
 use dunlin_query::{
     Table,
     stream::{EventKind, Tail},
 };
+use futures::TryStreamExt;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
@@ -22,44 +20,62 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const PACE: Duration = Duration::from_millis(10);
 const STEP_BYTES: u64 = 1280 << 10;
 
-/// Without the rows that lack a time or a key.
-fn complete(table: &Table, rows: &RecordBatch) -> Result<RecordBatch> {
-    let needed: Vec<_> = rows
-        .columns()
-        .iter()
-        .zip(table.schema.fields())
-        .filter(|(_, it)| !it.is_nullable())
-        .collect();
-    let kept = (0..rows.num_rows()).map(|row| Some(needed.iter().all(|(it, _)| it.is_valid(row))));
-    Ok(filter_record_batch(rows, &BooleanArray::from_iter(kept))?)
+/// Without the rows that are no events, such as those that lack a time.
+fn events_of(
+    table: &Table,
+    rows: &RecordBatch,
+    events: &mut Vec<Events>,
+    remarks: &mut Vec<String>,
+) {
+    let half = rows.num_rows() / 2;
+    match Events::of_rows(table, EventKind::Insert, rows) {
+        Ok(all) => events.push(all),
+        Err(error) if half == 0 => {
+            remarks.push(error.to_string().replace("row 1:", "a line is skipped:"))
+        }
+        Err(_) => {
+            events_of(table, &rows.slice(0, half), events, remarks);
+            events_of(table, &rows.slice(half, rows.num_rows() - half), events, remarks);
+        }
+    }
+}
+
+/// Of the line that goes on at `from`, if it has one yet.
+async fn line_end(files: &Files, file: &Snapshot, mut from: u64) -> Result<Option<u64>> {
+    let mut chunks = files.read(file, from..u64::MAX);
+    while let Some(chunk) = chunks.try_next().await? {
+        match chunk.iter().position(|it| *it == b'\n') {
+            Some(end) => return Ok(Some(from + end as u64 + 1)),
+            None => from += chunk.len() as u64,
+        }
+    }
+    Ok(None)
 }
 
 /// Pushes the next whole lines, and returns where they end.
-async fn push(tail: &mut Tail, pusher: &Pusher, file: &Snapshot, from: u64) -> Result<u64> {
+async fn push(
+    files: &Files,
+    tail: &mut Tail,
+    pusher: &Pusher,
+    file: &Snapshot,
+    from: u64,
+) -> Result<u64> {
     let (table, mut step) = (&pusher.table, STEP_BYTES);
     loop {
-        let (batches, end, mut remarks) = tail.rows(file, from..from + step).await?;
+        let (batches, mut end, mut remarks) = tail.rows(file, from..from + step).await?;
         if end == from {
-            let is_too_long = from + step <= file.summary.size;
-            return if is_too_long {
-                Err(format!("the line at offset {from} of {} is too long", file.path).into())
-            } else {
-                Ok(from)
-            };
+            let Some(skipped) = line_end(files, file, from + step).await? else { return Ok(from) };
+            remarks.push("a line is skipped: it is too long".into());
+            end = skipped;
         }
-        let parts = batches
-            .iter()
-            .map(|it| Events::of_rows(table, EventKind::Insert, &complete(table, it)?));
-        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let mut parts = Vec::new();
+        batches.iter().for_each(|rows| events_of(table, rows, &mut parts, &mut remarks));
         if !Pusher::fits_one_span(&parts) {
             step /= 2;
             continue;
         }
         let (next, refused) = pusher.push_span(from..end, &parts).await?;
-        let incomplete = batches.iter().map(RecordBatch::num_rows).sum::<usize>()
-            - parts.iter().map(Events::len).sum::<usize>();
-        remarks
-            .extend((incomplete > 0).then(|| format!("{incomplete} lines have no time or no key")));
+        remarks.dedup();
         remarks.extend(
             (refused > 0).then(|| format!("{refused} lines have expired, or have another's key")),
         );
@@ -96,7 +112,7 @@ pub async fn run(site: Site, table: Arc<Table>, liaison: Arc<Mutex<Liaison>>) ->
         let (mut read, _) = pusher.push_span(0..0, &[]).await?;
         while file.summary.generation == generation {
             let from = read.max(file.summary.start);
-            read = push(&mut tail, &pusher, &file, from).await?;
+            read = push(files, &mut tail, &pusher, &file, from).await?;
             liaison.lock().is_working = true;
             if read == from {
                 sleep(PACE).await;

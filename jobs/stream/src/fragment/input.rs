@@ -131,7 +131,11 @@ impl Input {
         self.waiting.iter().map(|it| &it.record.header).find(|it| it.events > 0).map(|it| it.pushed)
     }
 
+    pub fn is_at_its_goal(&self) -> bool {
+        self.bookmark.cursor.offset >= self.goal
+    }
+
     pub fn has_caught_up(&self) -> bool {
-        self.bookmark.cursor.offset >= self.goal && self.is_whole
+        self.is_at_its_goal() && self.is_whole
     }
 }

@@ -18,10 +18,9 @@ use serde::{Deserialize, Serialize};
 use super::{Liaison, Site};
 use crate::{
     Result,
-    book::{Book, Bookmark, Cursor, Marks, Position, just_after, past, sortable, space},
+    book::{Book, Bookmark, Cursor, Marks, Position, RECORD_BYTES, past, sortable, space},
     folder,
     history::History,
-    operator::RECORD_BYTES,
     row::{self, Columns},
 };
 
@@ -105,9 +104,9 @@ impl Mirror {
     async fn compare(&mut self, table: &Table, first: &Key) -> Result<Progress> {
         let (mut rows, mut next) = self.rows_from(table, first).await?;
         let to = next.as_ref().map_or(past(&[space::ROW]), |it| row_key(it).into());
-        let own = self.book.page(&row_key(first), &to, 2 * AT_ONCE).await?;
-        if let Some((last, _)) = own.get(2 * AT_ONCE - 1) {
-            drop(rows.split_off(next.insert(just_after(&last[1..]).into())));
+        let (own, cut) = self.book.leaf(&row_key(first), &to, 2 * AT_ONCE).await?;
+        if let Some(cut) = cut {
+            drop(rows.split_off(next.insert(cut.slice(1..))));
         }
         own.iter().for_each(|(key, _)| _ = rows.entry(key.slice(1..)).or_default());
         for (key, cells) in rows {

@@ -14,10 +14,13 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use super::{Liaison, Site, input::Input};
 use crate::{
     Result,
-    book::{self, Book, Bookmark, Event, Faults, Follower, Header, Marks, Position, Standing},
+    book::{
+        self, Book, Bookmark, Event, Faults, Follower, Header, Marks, Position, RECORD_BYTES,
+        Standing,
+    },
     folder,
     history::History,
-    operator::{self, Deltas, Operator, RECORD_BYTES, Share, Steps, Tag},
+    operator::{self, Deltas, Operator, Share, Steps, Tag},
     plan::{self, FragmentId, Origin, Plan},
     row::{self, Decoder, Layouts},
 };
@@ -27,8 +30,6 @@ const PACE: Duration = Duration::from_millis(10);
 /// A record is written after so long, however much more there is to read.
 const MAX_STEP: Duration = Duration::from_millis(100);
 const IDLE_STEP: Duration = Duration::from_secs(1);
-/// That go through the steps at once, after any have been multiplied.
-const SLICE_ROWS: usize = 4096;
 /// For what all its inputs have read ahead, or hold back.
 const INPUT_BYTES: usize = 4 << 20;
 const TRIM_FROM_BYTES: u64 = 256 << 10;
@@ -41,8 +42,10 @@ struct Branch {
     is_right: bool,
     /// Put before each id if there are several branches, whose ids may be the same.
     mark: Option<u8>,
-    /// How many events it takes at once.
-    slice: usize,
+    /// It leaves out the rows that were pushed up to here.
+    start: Position,
+    /// Whether it takes no expiries. The id of an event that has expired may then be used again.
+    keeps_expired: bool,
 }
 
 struct Part {
@@ -55,13 +58,13 @@ struct Part {
     share: Option<Share>,
     /// Whether it is the one that counts the rows on which steps fail.
     counts_faults: bool,
-    keeps_expired: bool,
     next_input: usize,
 }
 
 impl Branch {
     async fn new(
         site: &Site,
+        query: &Query,
         branch: &plan::Branch,
         mark: Option<u8>,
         evaluator: &Arc<Evaluator>,
@@ -77,12 +80,14 @@ impl Branch {
                 Layouts::of(&table).decoder(columns.clone())?
             }
         };
-        let multiplies = branch.steps.iter().any(|it| matches!(it, plan::Step::Unnest { .. }));
-        let (steps, slice) = (
-            Steps::new(&branch.steps, &columns, evaluator)?,
-            if multiplies { 1 } else { SLICE_ROWS },
-        );
-        Ok(Self { decoder, steps, is_right: branch.is_right, mark, slice })
+        let (start, keeps_expired) = match branch.origin {
+            Origin::Table { start, is_stream, .. } => {
+                (start.unwrap_or_default().position, is_stream && query.keeps_expired)
+            }
+            Origin::Stage(_) => Default::default(),
+        };
+        let steps = Steps::new(&branch.steps, &columns, evaluator)?;
+        Ok(Self { decoder, steps, is_right: branch.is_right, mark, start, keeps_expired })
     }
 
     /// It has not seen the rows that were written up to where it `began`, and so does not take them back.
@@ -93,21 +98,27 @@ impl Branch {
         began: Position,
     ) -> Result<Deltas> {
         let (mut rows, mut tags, mut marked) = (Vec::new(), Vec::new(), BytesMut::new());
-        for event in events {
-            let id = match self.mark {
-                None => bytes.slice_ref(&event.id[1..]),
-                Some(mark) => {
-                    marked.reserve(event.id.len());
-                    marked.put_u8(mark);
-                    marked.put_slice(&event.id[1..]);
-                    marked.split().freeze()
-                }
-            };
+        for event in events.filter(|it| !(self.keeps_expired && it.marks.has(Marks::EXPIRED))) {
             for (row, is_added) in [(event.old, false), (event.new, true)] {
-                if row::born(row) > began {
-                    rows.push(row);
-                    tags.push(Tag { id: id.clone(), is_added });
+                if row::born(row) <= began || row::pushed_at(row) <= self.start {
+                    continue;
                 }
+                let id = if self.mark.is_none() && !self.keeps_expired {
+                    bytes.slice_ref(&event.id[1..])
+                } else {
+                    marked.reserve(event.id.len() + size_of::<u64>());
+                    marked.extend(self.mark);
+                    marked.put_slice(&event.id[1..]);
+                    marked.extend(
+                        self.keeps_expired
+                            .then(|| row::pushed_at(row).0.to_be_bytes())
+                            .iter()
+                            .flatten(),
+                    );
+                    marked.split().freeze()
+                };
+                rows.push(row);
+                tags.push(Tag { id, is_added });
             }
         }
         Ok(Deltas { rows: self.decoder.decode(&rows)?, tags })
@@ -172,7 +183,8 @@ impl Part {
             let is_one_of_several =
                 stage.branches.iter().filter(|it| it.is_right == branch.is_right).count() > 1;
             branches.push(
-                Branch::new(site, branch, is_one_of_several.then_some(mark), &evaluator).await?,
+                Branch::new(site, query, branch, is_one_of_several.then_some(mark), &evaluator)
+                    .await?,
             );
         }
         let (room, mut opening) = (INPUT_BYTES / plan.inputs(fragment.stage).count(), Vec::new());
@@ -191,16 +203,7 @@ impl Part {
         let (inputs, counts_faults) =
             (try_join_all(opening).await?, share.is_some() || fragment.part == 0);
         book.header.inputs = inputs.iter().map(|(it, _)| it.bookmark).collect();
-        Ok(Self {
-            book,
-            operator,
-            branches,
-            inputs,
-            share,
-            counts_faults,
-            keeps_expired: query.keeps_expired,
-            next_input: 0,
-        })
+        Ok(Self { book, operator, branches, inputs, share, counts_faults, next_input: 0 })
     }
 
     /// Takes in the records that have come, and waits for some until `deadline` if none is due.
@@ -236,14 +239,10 @@ impl Part {
             return Ok(false);
         };
         let (input, branch) = &mut self.inputs[number];
-        let (branch, share, keeps_expired) =
-            (&mut self.branches[*branch], self.share, self.keeps_expired);
-        let is_wanted = |it: &&Event| {
-            it.changes_its_row()
-                && !(keeps_expired && it.marks.has(Marks::EXPIRED))
-                && share.is_none_or(|share| share.has(it.id))
-        };
-        let taken = input.take(branch.slice, |bytes, events, began| {
+        let (branch, share) = (&mut self.branches[*branch], self.share);
+        let is_wanted =
+            |it: &&Event| it.changes_its_row() && share.is_none_or(|share| share.has(it.id));
+        let taken = input.take(branch.steps.slice_rows(), |bytes, events, began| {
             branch.deltas(bytes, events.iter().filter(is_wanted), began)
         });
         let Some((deltas, pushed)) = taken else { return Ok(false) };
@@ -259,8 +258,6 @@ impl Part {
         let passed = branch
             .steps
             .apply(&deltas, if self.counts_faults { &mut header.faults } else { &mut uncounted })?;
-        let fan = passed.as_ref().map_or(1, |it| it.tags.len().div_ceil(deltas.tags.len()));
-        branch.slice = (SLICE_ROWS / fan).clamp(1, 2 * branch.slice);
         if let Some(passed) = passed {
             self.operator.take(&mut self.book, passed, branch.is_right).await?;
         }
@@ -285,8 +282,10 @@ impl Part {
         }
         let (header, inputs) = (&mut self.book.header, self.inputs.iter().map(|(it, _)| it));
         let bookmarks: Vec<_> = inputs.clone().map(|it| it.bookmark).collect();
-        // Passing a record with no events is worth no record, or two fragments' would never end.
-        let mark = |it: &Bookmark| (it.cursor.position, it.is_tentative);
+        // Records with no events are passed in silence, until their owner could trim them.
+        let mark = |it: &Bookmark| {
+            (it.cursor.position, it.is_tentative, it.cursor.offset / TRIM_FROM_BYTES)
+        };
         if !bookmarks.iter().map(mark).eq(header.inputs.iter().map(mark)) {
             header.inputs = bookmarks;
         }
@@ -335,13 +334,15 @@ pub async fn run(
     let (mut part, mut history) =
         (Part::resume(&site, &table, query, fragment, book).await?, History::default());
     loop {
-        let (began, version) = (Instant::now(), part.book.version);
+        let (began, version, bookmarks) =
+            (Instant::now(), part.book.version, part.book.committed.inputs.clone());
         let has_more = part.step().await?;
         let trim_to = {
             let mut liaison = liaison.lock();
             liaison.read_to =
                 part.book.committed.inputs.iter().map(|it| it.cursor.offset).collect();
-            liaison.is_working |= !has_more || part.book.committed.events > 0;
+            liaison.is_working |= part.book.committed.inputs != bookmarks
+                || part.inputs.iter().all(|(it, _)| it.is_at_its_goal());
             liaison.behind_since = part.inputs.iter().filter_map(|(it, _)| it.oldest()).min();
             liaison.events = part.book.committed.position.0;
             liaison.trim_to

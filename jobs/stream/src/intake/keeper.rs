@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use dunlin_dag::threads;
 use dunlin_gossip::{ActorGone, seam::Timestamp};
-use dunlin_placement::Error as Cause;
+use dunlin_placement::{Condition, Error as Cause, Version};
 use dunlin_query::{Catalog, Error, Table, stream::ObjectId};
 use parking_lot::Mutex;
 use tokio::{
@@ -26,10 +26,8 @@ use crate::{
 const MAX_WAITING: usize = 1024;
 const MAX_WAITING_BYTES: usize = 16 << 20;
 /// Of the pushes in one record, unless one is larger.
-const RECORD_BYTES: usize = 2 << 20;
+const PUSHED_BYTES: usize = 2 << 20;
 const FORGET_EVERY: Duration = Duration::from_secs(60);
-/// So that pushers get their turn.
-const EXPIRY_STEPS: usize = 4;
 
 type Waiting = (Push, oneshot::Sender<Result<Verdict, Cause>>);
 
@@ -65,37 +63,41 @@ impl Open {
         let (version, before, mut verdicts) =
             (self.book.version, self.book.header.position, Vec::new());
         for (push, _) in pushes {
+            let had_awaited = !self.ledger.sources.awaited.is_empty();
             verdicts.push(self.ledger.take(&mut self.book, &self.table, push).await?);
+            // A record shows only how things stand at its end, and the next push may begin a round.
+            let has_settled = had_awaited && self.ledger.sources.awaited.is_empty();
+            if has_settled || self.book.pending_bytes() > 2 * PUSHED_BYTES {
+                self.commit().await?;
+            }
         }
         // Expiry keeps up with any rate.
-        let stored = (self.book.header.position.0 - before.0) as usize;
-        self.ledger.expire(&mut self.book, &self.table, 2 * stored).await?;
+        let due_to = 2 * self.book.header.position.0 - before.0;
+        while self.ledger.expire(&mut self.book, &self.table).await?
+            && self.book.header.position.0 < due_to
+        {
+            self.commit().await?;
+        }
         self.commit().await?;
         // A record would have shown by its condition that the verdicts are current.
         if self.book.version == version {
-            let condition = dunlin_placement::Condition::IfVersion(version);
+            let condition = Condition::IfVersion(version);
             self.book.store().files().check(&self.book.path, condition).await?;
         }
         Ok(verdicts)
     }
 
-    async fn tend(&mut self, catalog: &Catalog) -> Result<()> {
+    /// Returns whether there is more to do.
+    async fn tend(&mut self, catalog: &Catalog) -> Result<bool> {
         let (noted, then, end) = self.noted;
         if noted.elapsed() > FORGET_EVERY {
             self.ledger.forget(&mut self.book, (then, end)).await?;
             self.noted = (Instant::now(), catalog.store.rpc().env.now(), self.book.end);
         }
-        for _ in 0..EXPIRY_STEPS {
-            let has_more = self.ledger.expire(&mut self.book, &self.table, 0).await?;
-            self.commit().await?;
-            if !has_more {
-                break;
-            }
-        }
-        match self.table.stream().and_then(|it| it.history) {
-            Some(keep) => self.history.tend(&mut self.book, catalog, &self.table, keep).await,
-            None => Ok(()),
-        }
+        let has_more = self.ledger.expire(&mut self.book, &self.table).await?;
+        self.commit().await?;
+        let Some(keep) = self.table.stream().and_then(|it| it.history) else { return Ok(has_more) };
+        Ok(self.history.tend(&mut self.book, catalog, &self.table, keep).await? || has_more)
     }
 }
 
@@ -151,7 +153,7 @@ impl Keepers {
                 verdict = &mut verdict => return verdict.unwrap_or_else(|_| Err(Cause::Unknown(ActorGone.to_string()))),
                 mut turn = keeper.turn.lock() => {
                     let (mut bytes, fits) = (0, |bytes: &mut usize, it: &Waiting| {
-                        std::mem::replace(bytes, *bytes + it.0.events.len()) < RECORD_BYTES
+                        std::mem::replace(bytes, *bytes + it.0.events.len()) < PUSHED_BYTES
                     });
                     let pushes: Vec<_> = keeper.waiting.lock().extract_if(.., |it| fits(&mut bytes, it)).collect();
                     let verdicts = self.commit(&mut turn, &pushes).await;
@@ -170,41 +172,51 @@ impl Keepers {
         pushes: &[Waiting],
     ) -> Result<Vec<Verdict>, Cause> {
         let Some((first, _)) = pushes.first() else { return Ok(Vec::new()) };
-        let (mut held, mut may_retry) = (turn.take(), true);
+        let (mut held, mut may_retry, mut has_written) = (turn.take(), true, false);
         loop {
             if held.is_none() {
                 may_retry = false;
                 held = self.open(&first.name, first.stream).await.map_err(|error| match error {
                     Error::Swarm(cause @ Cause::Damaged(_)) => cause,
                     // Whatever has become of its first record, that holds no push.
+                    other if has_written => Cause::Unknown(other.to_string()),
                     other => Cause::Unavailable(other.to_string()),
                 })?;
             }
             let Some(mut open) = held.take() else {
                 return Ok(vec![Verdict::Dropped; pushes.len()]);
             };
-            match open.take(pushes).await {
-                Ok(verdicts) => return Ok((*turn = Some(open), verdicts).1),
+            let (version, verdicts) = (open.book.version, open.take(pushes).await);
+            has_written |= open.book.version != version;
+            match verdicts {
+                Ok(verdicts) => {
+                    *turn = Some(open);
+                    return Ok(verdicts);
+                }
                 // Another node has kept the stream meanwhile.
                 Err(Error::Swarm(Cause::WrongVersion { .. } | Cause::NotFound)) if may_retry => {}
                 Err(Error::Swarm(cause @ (Cause::Unknown(_) | Cause::Damaged(_)))) => {
                     return Err(cause);
                 }
+                Err(other) if has_written => return Err(Cause::Unknown(other.to_string())),
                 Err(other) => return Err(Cause::Unavailable(other.to_string())),
             }
         }
     }
 
-    /// What the stream's first home does unasked. It opens the book only if it `must`.
-    pub async fn tend(self: Arc<Self>, table: Arc<Table>, must: bool) -> Result<()> {
-        let keeper = self.keeper(table.id);
-        let mut turn = keeper.turn.lock().await;
-        let open = match turn.take() {
-            None if must => self.open(&table.name, table.id).await?,
-            held => held,
-        };
-        if let Some(mut open) = open {
-            open.tend(&self.catalog).await?;
+    /// What the stream's first home does unasked. It has `heard` of that version of the book, and takes
+    /// the book only if it `may`.
+    pub async fn tend(self: Arc<Self>, table: Arc<Table>, heard: Version, may: bool) -> Result<()> {
+        let (keeper, mut has_more) = (self.keeper(table.id), true);
+        while has_more {
+            // Pushers get their turns between.
+            let mut turn = keeper.turn.lock().await;
+            let open = match turn.take().filter(|it| it.book.version >= heard) {
+                None if may => self.open(&table.name, table.id).await?,
+                held => held,
+            };
+            let Some(mut open) = open else { break };
+            has_more = open.tend(&self.catalog).await?;
             *turn = Some(open);
         }
         Ok(())

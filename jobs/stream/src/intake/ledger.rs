@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Result,
-    book::{Book, Event, Header, Marks, Standing, garbled, number_in, sortable},
+    book::{Book, Event, Header, Marks, RECORD_BYTES, Standing, garbled, number_in, sortable},
     row,
 };
 
@@ -36,6 +36,12 @@ struct LastPush {
     span: Range<u64>,
     receipt: Receipt,
     until: Timestamp,
+}
+
+impl LastPush {
+    fn end(&self) -> u64 {
+        self.span.end - self.receipt.left as u64
+    }
 }
 
 /// What a stream's header has of its own.
@@ -78,7 +84,7 @@ impl Ledger {
             book.get(&key).await?.map(|it| codec::decode(&it)).transpose()?;
         let verdict = match last {
             Some(last) if last.span == push.span => return Ok(Verdict::Landed(last.receipt)),
-            Some(last) if last.span.end > push.span.start => Verdict::Covered(last.span.end),
+            Some(last) if last.end() > push.span.start => Verdict::Covered(last.end()),
             _ if push.span.is_empty() => Verdict::Landed(Receipt::default()),
             _ => {
                 let receipt = self.revise(book, table, &push.events, &mut times).await?;
@@ -102,8 +108,16 @@ impl Ledger {
             }
         };
         // A late copy of an old push says nothing of what its source has now.
-        if push.span.is_empty() || matches!(verdict, Verdict::Landed(_)) {
-            self.sources.note(stream, push.source.as_deref(), &times, push.has_more, now);
+        if let Verdict::Landed(Receipt { left, .. }) = verdict {
+            self.sources.note(
+                stream,
+                push.source.as_deref(),
+                &times,
+                push.has_more || left > 0,
+                now,
+            );
+        } else if push.span.is_empty() {
+            self.sources.note(stream, push.source.as_deref(), &[], push.has_more, now);
         }
         Ok(verdict)
     }
@@ -118,6 +132,11 @@ impl Ledger {
         let (stream, mut receipt) = (stream_of(table)?, Receipt::default());
         for (number, event) in Event::all(events).enumerate() {
             let (kind, time) = (kind_of(&event), number_in(event.old)?);
+            // A revision is small, and the old row that its event carries may not be.
+            if kind != EventKind::Insert && number > 0 && book.pending_bytes() > 4 * RECORD_BYTES {
+                receipt.left = Event::all(events).count() - number;
+                break;
+            }
             let numbered =
                 event.id.is_empty().then(|| numbered_id(book.header.position.0 as i64 + 1));
             let id = numbered.as_deref().unwrap_or(event.id);
@@ -153,8 +172,8 @@ impl Ledger {
         Ok(Receipt { position: book.header.position, ..receipt })
     }
 
-    /// Deletes up to `most` of the events that retention no longer covers. Returns whether more are left.
-    pub async fn expire(&mut self, book: &mut Book, table: &Table, most: usize) -> Result<bool> {
+    /// Deletes a record's worth of the events that retention no longer covers. Returns whether more are left.
+    pub async fn expire(&mut self, book: &mut Book, table: &Table) -> Result<bool> {
         let stream = stream_of(table)?;
         let Some((retention, mut progress)) = stream.retention.zip(self.sources.slowest(stream))
         else {
@@ -172,8 +191,12 @@ impl Ledger {
         }
         let horizon = progress.saturating_sub(retention).max(self.horizon.unwrap_or(i64::MIN));
         let from = self.expired_to.clone().max(Bytes::from_static(&[TO_EXPIRE]));
-        let due = book.page(&from, &expiry_key(horizon, &[]), most.max(AT_ONCE)).await?;
+        let (due, next) = book.leaf(&from, &expiry_key(horizon, &[]), AT_ONCE).await?;
+        self.horizon = Some(horizon);
         for (key, _) in &due {
+            if book.pending_bytes() > 4 * RECORD_BYTES {
+                return Ok(true);
+            }
             let id = &key[1 + size_of::<i64>()..];
             let old = book.get(id).await?.ok_or_else(garbled)?;
             book.revise(Marks::EXPIRED, id, Some(&old), None);
@@ -181,8 +204,7 @@ impl Ledger {
             (self.expired_to, book.header.pushed) =
                 (Bytes::copy_from_slice(key), book.store().rpc().env.now());
         }
-        self.horizon = Some(horizon);
-        Ok(due.len() >= most.max(AT_ONCE))
+        Ok(next.is_some())
     }
 
     /// Forgets the pushers whose time was up `then`, when the log ended at `end`. A clock that has

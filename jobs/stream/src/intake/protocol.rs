@@ -46,6 +46,8 @@ pub struct Receipt {
     /// Each with its number in the push.
     pub first_refused: Vec<(usize, Refusal)>,
     pub position: Position,
+    /// Its last events, which were too much for one record and are to be sent again.
+    pub left: usize,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use dunlin_placement::{Error as Cause, Store};
-use dunlin_query::{Table, stream::EventKind};
+use dunlin_query::{Error, Table, stream::EventKind};
 
 use super::{
     Events,
@@ -168,11 +168,18 @@ impl Pusher {
             let room = events.slice(0, first).len() + PART_BYTES;
             let end = events.ends.partition_point(|(end, _)| *end <= room).max(first + 1);
             let span = self.given + first as u64..self.given + end as u64;
-            match self.send(span, events.slice(first, end), has_more || end < events.len()).await? {
+            let verdict =
+                self.send(span, events.slice(first, end), has_more || end < events.len()).await;
+            match verdict.map_err(|error| match error {
+                Error::Swarm(Cause::Unavailable(cause)) if pushed.stored > 0 => {
+                    Cause::Unknown(cause).into()
+                }
+                other => other,
+            })? {
                 Verdict::Landed(receipt) => {
-                    let cause = |&(number, refusal)| {
+                    let cause = |&(number, refusal): &(usize, _)| {
                         Ok((
-                            events.ends[first + number as usize].1,
+                            events.ends[first + number].1,
                             self.cause(events, first + number, refusal)?,
                         ))
                     };
@@ -181,7 +188,8 @@ impl Pusher {
                     let (stored, repeats, refused, position) =
                         (receipt.stored, receipt.repeats, receipt.refused, receipt.position);
                     pushed.add(Pushed { stored, repeats, refused, first_refused, position });
-                    (first, self.covered) = (end, self.given + end as u64);
+                    first = end - receipt.left;
+                    self.covered = self.given + first as u64;
                 }
                 Verdict::Covered(covered) => self.covered = covered,
                 Verdict::Dropped => {}

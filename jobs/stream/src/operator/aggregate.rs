@@ -136,7 +136,13 @@ impl Operator for Aggregate {
         _: bool,
     ) -> Result<()> {
         let (keys, columns) =
-            (Columns::of(&rows.columns()[..self.keys])?, Columns::of(rows.columns())?.0);
+            (Columns::of_keys(&rows.columns()[..self.keys])?, Columns::of(rows.columns())?.0);
+        let distinct = self
+            .calls
+            .iter()
+            .any(|it| it.is_distinct)
+            .then(|| Columns::of_keys(rows.columns()))
+            .transpose()?;
         let nulls: Vec<_> = rows.columns().iter().map(|it| it.logical_nulls()).collect();
         let is_null = |column: usize, row| nulls[column].as_ref().is_some_and(|it| it.is_null(row));
         let (mut key, mut entry, mut cell) = (vec![GROUP], Vec::new(), Vec::new());
@@ -179,7 +185,7 @@ impl Operator for Aggregate {
                     cells::write(&columns[call.value], row, &mut cell);
                     rank(book, &mut accumulator.first, &entry, prefix, is_added.then_some(&cell))
                         .await?;
-                } else {
+                } else if let Some(Columns(columns)) = &distinct {
                     cells::write(&columns[call.value], row, &mut entry);
                     if count_distinct(book, &entry, sign).await? {
                         accumulator.add(&call.function, &columns[call.value], row, sign);

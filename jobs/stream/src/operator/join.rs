@@ -13,10 +13,10 @@ use dunlin_gossip::codec;
 use dunlin_query::stream::{Evaluator, batch_of, cells, decode_schema};
 use serde::{Deserialize, Serialize};
 
-use super::{Deltas, Operator, PAGE, RECORD_BYTES, Share, Steps, Tag};
+use super::{Deltas, Operator, PAGE, Share, Steps, Tag};
 use crate::{
     Result,
-    book::{Book, Entry, garbled, just_after, number_in, past, sortable},
+    book::{Book, Entry, RECORD_BYTES, garbled, number_in, past, sortable},
     plan::{Join, Step},
     row::{self, Columns},
 };
@@ -99,8 +99,8 @@ impl Joining {
     }
 
     /// Which of some candidates pass the filter. Each is with its probe's place in the agenda.
-    fn passing(&self, book: &mut Book, found: &[(usize, Entry)]) -> Result<Vec<bool>> {
-        let Some(filter) = &self.filter else { return Ok(vec![true; found.len()]) };
+    fn passing(&mut self, book: &mut Book, found: &[(usize, Entry)]) -> Result<Vec<bool>> {
+        let Some(filter) = &mut self.filter else { return Ok(vec![true; found.len()]) };
         let side = |side: usize| {
             let cells = found.iter().map(|(place, (_, value))| match &self.agenda.0[*place] {
                 probe if probe.side == side => &probe.cells[..],
@@ -179,10 +179,12 @@ impl Joining {
                 probe.range(self.join.band),
                 (PAGE - found.len()).min(1 + RECORD_BYTES / (1 + probe.cells.len())),
             );
-            let page =
-                if probe.can_match { book.page(&from, &to, room).await? } else { Vec::new() };
-            probe.next =
-                page.last().filter(|_| page.len() == room).map(|(key, _)| just_after(key).into());
+            let page;
+            (page, probe.next) = if probe.can_match {
+                book.leaf(&from, &to, room).await?
+            } else {
+                Default::default()
+            };
             bytes += page.iter().map(|(_, value)| value.len() + probe.cells.len()).sum::<usize>();
             found.extend(page.into_iter().map(|it| (ended, it)));
             if probe.next.is_some() {
@@ -205,7 +207,8 @@ impl Operator for Joining {
         let (keys, rest) = rows.columns().split_at(self.join.keys);
         let (time, columns) = rest.split_at(self.join.band.iter().len());
         let times = time.first().map(|it| it.as_primitive::<Int64Type>());
-        let (keys, time, columns) = (Columns::of(keys)?, Columns::of(time)?, Columns::of(columns)?);
+        let (keys, time, columns) =
+            (Columns::of_keys(keys)?, Columns::of(time)?, Columns::of(columns)?);
         for (row, Tag { id, is_added }) in tags.into_iter().enumerate() {
             let key = keys.cells(row);
             if self.share.has(&key) {

@@ -21,8 +21,6 @@ use dunlin_query::stream::{Edition, Evaluator};
 pub use self::{sink::Sink, steps::Steps};
 use crate::{Result, book::Book, plan, row::Columns};
 
-/// An operator stops when its record has so many bytes, and goes on in the next.
-pub const RECORD_BYTES: usize = 1 << 20;
 /// Entries that an operator reads at a time.
 const PAGE: usize = 1024;
 

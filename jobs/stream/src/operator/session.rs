@@ -15,13 +15,13 @@ use serde::{Deserialize, Serialize};
 use super::{Deltas, Operator, PAGE, Share, revisions};
 use crate::{
     Result,
-    book::{Book, just_after, number_in, past, sortable},
+    book::{Book, number_in, past, sortable},
     row::Columns,
 };
 
 /// Each is followed by a key and a time. Rows also have their ids, and are there in both orders,
-/// since a book is walked forwards only.
-const BY_END: u8 = b's';
+/// since a book is walked forwards only. Sessions are latest first, so one that grows keeps its entry.
+const BY_START: u8 = b's';
 const FORWARDS: u8 = b'e';
 const BACKWARDS: u8 = b'b';
 
@@ -68,7 +68,7 @@ pub struct Sessions {
 }
 
 fn place(space: u8, key: &[u8], time: i64) -> Vec<u8> {
-    [&[space], key, &sortable(if space == BACKWARDS { !time } else { time })].concat()
+    [&[space], key, &sortable(if space == FORWARDS { time } else { !time })].concat()
 }
 
 /// A row's entry has one more byte, since it may have no cells.
@@ -82,12 +82,16 @@ impl Row {
         ([&place(space, &self.key, self.time)[..], &self.id].concat(), [&[1], cells].concat())
     }
 
-    /// The first sessions that end at or after `time`.
-    async fn sessions(&self, book: &Book, time: i64, most: usize) -> Result<Vec<Session>> {
-        let found = book
-            .page(&place(BY_END, &self.key, time), &past(&place(BY_END, &self.key, i64::MAX)), most)
-            .await?;
-        Ok(found.iter().map(|(_, value)| codec::decode(value)).collect::<Result<_, _>>()?)
+    /// The last session that begins at or before `time`.
+    async fn session(&self, book: &Book, time: i64) -> Result<Option<Session>> {
+        let (from, to) =
+            (place(BY_START, &self.key, time), past(&place(BY_START, &self.key, i64::MIN)));
+        Ok(book
+            .page(&from, &to, 1)
+            .await?
+            .first()
+            .map(|(_, value)| codec::decode(value))
+            .transpose()?)
     }
 
     /// The nearest time of a row, from its own as far as `limit`.
@@ -107,7 +111,7 @@ impl Session {
     }
 
     fn store(&self, book: &mut Book, key: &[u8]) {
-        book.put(&place(BY_END, key, self.last), &codec::encode(self));
+        book.put(&place(BY_START, key, self.first), &codec::encode(self));
     }
 
     fn renumbering(&self, key: &[u8], old: i64, new: i64) -> Task {
@@ -133,15 +137,18 @@ impl Sessions {
     }
 
     async fn add(&mut self, book: &mut Book, row: &Row) -> Result<()> {
-        let mut near = row.sessions(book, row.time.saturating_sub(self.gap), 2).await?;
-        near.retain(|it| it.first <= row.time.saturating_add(self.gap));
+        let mut near = Vec::from_iter(row.session(book, row.time.saturating_add(self.gap)).await?);
+        if near.iter().any(|it| it.first > row.time) {
+            near.extend(row.session(book, row.time).await?);
+        }
+        near.retain(|it| it.last >= row.time.saturating_sub(self.gap));
         near.sort_by_key(Session::length);
         let number = near.last().map_or_else(|| self.new_number(), |it| it.number);
         let mut session = Session { number, first: row.time, last: row.time };
         for old in near {
             (session.first, session.last) =
                 (session.first.min(old.first), session.last.max(old.last));
-            book.delete(&place(BY_END, &row.key, old.last));
+            book.delete(&place(BY_START, &row.key, old.first));
             if old.number != number {
                 self.agenda.tasks.push_front(old.renumbering(&row.key, old.number, number));
             }
@@ -158,7 +165,7 @@ impl Sessions {
         let (key, value) = row.entry(FORWARDS);
         book.delete(&key);
         book.delete(&row.entry(BACKWARDS).0);
-        book.delete(&place(BY_END, &row.key, session.last));
+        book.delete(&place(BY_START, &row.key, session.first));
         book.pass_on(&[&key], Some(&with_number(&value, session.number)), None);
         let before = row
             .neighbour(book, BACKWARDS, session.first)
@@ -192,7 +199,7 @@ impl Sessions {
 impl Operator for Sessions {
     async fn take(&mut self, _: &mut Book, Deltas { rows, tags }: Deltas, _: bool) -> Result<()> {
         let (keys, rest) = rows.columns().split_at(self.keys);
-        let (keys, columns) = (Columns::of(keys)?, Columns::of(&rest[1..])?);
+        let (keys, columns) = (Columns::of_keys(keys)?, Columns::of(&rest[1..])?);
         let times: Vec<_> = rest[0].as_primitive::<Int64Type>().iter().collect();
         let row = |row: usize| {
             let key = Some(keys.cells(row)).filter(|it| self.share.has(it))?;
@@ -228,12 +235,12 @@ impl Operator for Sessions {
             None => {}
             Some(Task::Add(row)) => self.add(book, &row).await?,
             Some(Task::Remove(row)) => {
-                if let Some(session) = row.sessions(book, row.time, 1).await?.pop() {
+                if let Some(session) = row.session(book, row.time).await? {
                     self.remove(book, &row, session).await?;
                 }
             }
             Some(Task::Swap(old, cells)) => {
-                let number = old.sessions(book, old.time, 1).await?.pop().map_or(0, |it| it.number);
+                let number = old.session(book, old.time).await?.map_or(0, |it| it.number);
                 let ((key, before), (_, after)) =
                     (old.entry(FORWARDS), Row { cells, ..old }.entry(FORWARDS));
                 book.put(&key, &after);
@@ -244,17 +251,13 @@ impl Operator for Sessions {
                 );
             }
             Some(Task::Renumber { from, to, numbers }) => {
-                let page = book.page(&from, &to, PAGE).await?;
+                let (page, next) = book.leaf(&from, &to, PAGE).await?;
                 for (key, value) in &page {
                     let [old, new] = numbers.map(|it| with_number(value, it));
                     book.pass_on(&[key], Some(&old), Some(&new));
                 }
-                if let Some((last, _)) = page.get(PAGE - 1) {
-                    self.agenda.tasks.push_front(Task::Renumber {
-                        from: just_after(last).into(),
-                        to,
-                        numbers,
-                    });
+                if let Some(from) = next {
+                    self.agenda.tasks.push_front(Task::Renumber { from, to, numbers });
                 }
             }
         }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::{Deltas, Operator, PAGE};
 use crate::{
     Result,
-    book::{Book, Event, Header, Marks, Position, Standing, just_after, past, record_key, space},
+    book::{Book, Event, Header, Marks, Position, RECORD_BYTES, Standing, past, record_key, space},
     row::{self, Columns, MAX_ROW_BYTES},
 };
 
@@ -102,35 +102,35 @@ impl Sink {
 
     /// Returns where it goes on.
     async fn confirm(&mut self, book: &mut Book, from: &[u8]) -> Result<Option<Bytes>> {
-        let page = book.page(from, &past(&[UNCONFIRMED]), PAGE).await?;
+        let (page, next) = book.leaf(from, &past(&[UNCONFIRMED]), PAGE).await?;
         for (note, was_there) in &page {
+            if book.pending_bytes() > 2 * RECORD_BYTES {
+                return Ok(Some(note.clone()));
+            }
             let (id, marks) =
                 (&note[1..], if was_there[0] == 1 { Marks::WAS_THERE } else { Marks::NONE });
             let row = book.get(id).await?.unwrap_or_default();
             book.announce(Event { marks: marks.and(Marks::CONFIRMS), id, old: &[], new: &row });
             book.delete(note);
         }
-        Ok(page.get(PAGE - 1).map(|(key, _)| just_after(key).into()))
+        Ok(next)
     }
 
     /// Returns the next phase.
     async fn change_over(&mut self, book: &mut Book) -> Result<Phase> {
-        let next = |page: &[(Bytes, Bytes)]| {
-            page.get(PAGE - 1).map(|(key, _)| Bytes::from(just_after(key)))
-        };
         Ok(match self.state.phase.clone() {
             Phase::Deleting(from) => {
-                let page = book.page(&from, &past(&[space::ROW]), PAGE).await?;
+                let (page, next) = book.leaf(&from, &past(&[space::ROW]), PAGE).await?;
                 for (key, _) in &page {
                     if book.get(&self.aside(key)).await?.is_none() {
                         self.set(book, key, None).await?;
                     }
                 }
-                next(&page).map_or(Phase::Publishing(vec![SET_ASIDE].into()), Phase::Deleting)
+                next.map_or(Phase::Publishing(vec![SET_ASIDE].into()), Phase::Deleting)
             }
             Phase::Publishing(from) => {
-                let (page, own) =
-                    (book.page(&from, &past(&[SET_ASIDE]), PAGE).await?, self.aside(&[]));
+                let ((page, next), own) =
+                    (book.leaf(&from, &past(&[SET_ASIDE]), PAGE).await?, self.aside(&[]));
                 for (key, value) in &page {
                     // The others are of a plan that was replaced before it had caught up.
                     if let Some(key) = key.strip_prefix(&own[..]) {
@@ -138,7 +138,7 @@ impl Sink {
                     }
                     book.delete(key);
                 }
-                next(&page).map_or(Phase::Live, Phase::Publishing)
+                next.map_or(Phase::Live, Phase::Publishing)
             }
             other => other,
         })
@@ -147,15 +147,20 @@ impl Sink {
 
 #[async_trait]
 impl Operator for Sink {
-    async fn take(&mut self, _: &mut Book, Deltas { rows, tags }: Deltas, _: bool) -> Result<()> {
+    async fn take(
+        &mut self,
+        book: &mut Book,
+        Deltas { rows, tags }: Deltas,
+        _: bool,
+    ) -> Result<()> {
         let columns = Columns::of(rows.columns())?;
         for (row, tag) in tags.iter().enumerate() {
-            let cells = tag.is_added.then(|| columns.cells(row));
-            let bytes = tag.id.len() + cells.as_ref().map_or(0, Bytes::len);
-            if bytes > 16 * MAX_ROW_BYTES {
-                return Err("a row of its result is over 16 MiB".to_owned().into());
+            let cells = Some(columns.cells(row)).filter(|it| it.len() <= 16 * MAX_ROW_BYTES);
+            if cells.is_none() {
+                book.header.faults.note(tag.is_added, "a row of the result is over 16 MiB");
             }
-            self.held_bytes += bytes;
+            let cells = cells.filter(|_| tag.is_added);
+            self.held_bytes += tag.id.len() + cells.as_ref().map_or(0, Bytes::len);
             self.revised.insert([&[space::ROW], &tag.id[..]].concat(), cells);
         }
         Ok(())

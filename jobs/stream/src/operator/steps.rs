@@ -14,19 +14,26 @@ use datafusion::physical_expr::PhysicalExpr;
 use dunlin_query::stream::{Evaluator, batch_of};
 
 use super::{Deltas, Tag};
-use crate::{Result, book::Faults, plan, row::schema_of};
+use crate::{
+    Result,
+    book::Faults,
+    plan::{self, Padding},
+    row::schema_of,
+};
 
-const MAX_FAULT_CHARS: usize = 500;
+const SLICE_ROWS: usize = 4096;
 
 enum Step {
     Filter(Arc<dyn PhysicalExpr>),
     Project(Vec<Arc<dyn PhysicalExpr>>),
-    Unnest { column: usize, keeps_null: bool },
+    Unnest { column: usize, padding: Padding },
 }
 
 pub struct Steps {
     steps: Vec<Step>,
     evaluator: Arc<Evaluator>,
+    /// How many rows it should be given at once, by how it has lately multiplied them.
+    slice_rows: usize,
 }
 
 impl Deltas {
@@ -50,14 +57,17 @@ fn evaluate(expr: &Arc<dyn PhysicalExpr>, rows: &RecordBatch) -> Result<ArrayRef
     Ok(expr.evaluate(rows)?.into_array(rows.num_rows())?)
 }
 
-fn unnest(deltas: &Deltas, column: usize, keeps_null: bool) -> Result<Deltas> {
+fn unnest(deltas: &Deltas, column: usize, padding: Padding) -> Result<Deltas> {
     let lists = deltas.rows.column(column).as_list::<i32>();
     let (mut rows, mut items, mut places) = (Vec::new(), Vec::new(), Vec::new());
     for (row, ends) in lists.offsets().windows(2).enumerate() {
         let own = (ends[0] as u32..ends[1] as u32).filter(|_| lists.is_valid(row)).map(Some);
-        for (place, item) in
-            own.chain((keeps_null && lists.is_null(row)).then_some(None)).enumerate()
-        {
+        let is_padded = if lists.is_null(row) {
+            padding.of_null
+        } else {
+            padding.of_empty && ends[0] == ends[1]
+        };
+        for (place, item) in own.chain(is_padded.then_some(None)).enumerate() {
             rows.push(row as u32);
             items.push(item);
             places.push(place as u32);
@@ -93,25 +103,36 @@ impl Steps {
                         exprs.iter().map(|it| it.data_type(&input)).collect::<Result<_, _>>()?;
                     Step::Project(exprs)
                 }
-                &plan::Step::Unnest { column, keeps_null } => {
+                &plan::Step::Unnest { column, padding } => {
                     if let DataType::List(item) = types[column].clone() {
                         types[column] = item.data_type().clone();
                     }
-                    Step::Unnest { column, keeps_null }
+                    Step::Unnest { column, padding }
                 }
             })
         };
         Ok(Self {
             steps: steps.iter().map(step).collect::<Result<_>>()?,
             evaluator: evaluator.clone(),
+            slice_rows: if steps.iter().any(|it| matches!(it, plan::Step::Unnest { .. })) {
+                1
+            } else {
+                SLICE_ROWS
+            },
         })
     }
 
     /// `None` if no row is left.
-    fn try_all(&self, mut deltas: Deltas) -> Result<Option<Deltas>> {
+    fn try_all(&mut self, mut deltas: Deltas) -> Result<Option<Deltas>> {
+        let mut fan = 1_usize;
         for step in &self.steps {
             deltas = match step {
-                Step::Unnest { column, keeps_null } => unnest(&deltas, *column, *keeps_null)?,
+                Step::Unnest { column, padding } => {
+                    let items = unnest(&deltas, *column, *padding)?;
+                    fan = fan.saturating_mul(items.tags.len().div_ceil(deltas.tags.len()).max(1));
+                    self.slice_rows = (SLICE_ROWS / fan).clamp(1, 2 * self.slice_rows);
+                    items
+                }
                 Step::Project(exprs) => {
                     let columns =
                         exprs.iter().map(|it| evaluate(it, &deltas.rows)).collect::<Result<_>>()?;
@@ -132,17 +153,11 @@ impl Steps {
     }
 
     /// DataFusion does not say which row has failed, so they are halved until it shows.
-    fn sift(&self, deltas: &Deltas, good: &mut Vec<Deltas>, faults: &mut Faults) -> Result<()> {
+    fn sift(&mut self, deltas: &Deltas, good: &mut Vec<Deltas>, faults: &mut Faults) -> Result<()> {
         match (self.try_all(deltas.clone()), &deltas.tags[..]) {
             (Ok(passed), _) => good.extend(passed),
             (Err(error), _) if self.evaluator.is_spent() => return Err(error),
-            (Err(error), [only]) if only.is_added => {
-                *faults = Faults {
-                    rows: faults.rows + 1,
-                    last: error.to_string().chars().take(MAX_FAULT_CHARS).collect(),
-                }
-            }
-            (Err(_), [_]) => faults.rows -= 1,
+            (Err(error), [only]) => faults.note(only.is_added, error),
             (Err(_), tags) => {
                 self.sift(&deltas.slice(0..tags.len() / 2), good, faults)?;
                 self.sift(&deltas.slice(tags.len() / 2..tags.len()), good, faults)?;
@@ -151,7 +166,11 @@ impl Steps {
         Ok(())
     }
 
-    pub fn apply(&self, deltas: &Deltas, faults: &mut Faults) -> Result<Option<Deltas>> {
+    pub fn slice_rows(&self) -> usize {
+        self.slice_rows
+    }
+
+    pub fn apply(&mut self, deltas: &Deltas, faults: &mut Faults) -> Result<Option<Deltas>> {
         let mut good = Vec::new();
         if !deltas.tags.is_empty() {
             self.sift(deltas, &mut good, faults)?;

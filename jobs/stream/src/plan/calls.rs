@@ -6,6 +6,7 @@ use datafusion::{
     logical_expr::{
         Expr, ExprSchemable, cast,
         expr::{AggregateFunctionParams, NullTreatment},
+        when,
     },
 };
 
@@ -92,6 +93,13 @@ pub fn call(
     let place =
         columns[first..].iter().position(|it| *it == value).map_or(columns.len(), |it| first + it);
     columns.extend((place == columns.len()).then_some(value));
-    let gate = filter.map(|it| (columns.push(*it), columns.len() - 1).1);
+    let gate = filter.is_some().then_some(columns.len());
+    if let Some(filter) = filter {
+        // As in a batch, nothing is evaluated on the rows that the filter leaves out.
+        for column in &mut columns[first..] {
+            *column = when(*filter.clone(), column.clone()).end()?;
+        }
+        columns.push(*filter);
+    }
     Ok(Call { function, value: place, gate, is_distinct })
 }

@@ -20,8 +20,8 @@ use dunlin_query::{
 };
 
 use super::{
-    Branch, Join, Operator, Origin, Plan, Stage, Step, band::band, calls::call, is_endless,
-    prepare::prepare, refusal,
+    Branch, Join, Operator, Origin, Padding, Plan, Stage, Step, band::band, calls::call,
+    is_endless, prepare::prepare, refusal,
 };
 use crate::{
     Result,
@@ -35,13 +35,13 @@ const MAX_STAGES: usize = 32;
 const MAX_INPUTS: usize = 256;
 
 /// The rows of a plan, on their way to the next operator.
+#[derive(Default)]
 struct Flow {
     branches: Vec<Branch>,
     /// Whether a step calls users' code.
     is_costly: bool,
-    /// Whether they come of a stream, and whether they are its events one by one.
+    /// Whether they come of a stream.
     is_endless: bool,
-    is_raw: bool,
 }
 
 struct Compiler<'a> {
@@ -168,33 +168,34 @@ impl Compiler<'_> {
             .iter()
             .try_for_each(|it| cell_type(it.data_type()).map(drop))
             .map_err(refusal)?;
-        let columns =
-            encode_schema(&table.schema.project(scan.projection.as_deref().unwrap_or(&all))?)?;
+        let stored = table.schema.project(scan.projection.as_deref().unwrap_or(&all))?;
+        let columns = encode_schema(&stored)?;
         let (kind, name, id) = (table.kind(), table.name.clone(), table.id);
         self.tables.insert(id, table);
         let origin = Origin::Table { name, id, is_stream: kind == Kind::Stream, start: None };
         let branches = vec![Branch { origin, columns, steps: Vec::new(), is_right: false }];
-        Ok(Flow {
-            branches,
-            is_costly: false,
-            is_endless: is_endless(kind),
-            is_raw: kind == Kind::Stream,
-        })
+        let flow = Flow { branches, is_costly: false, is_endless: is_endless(kind) };
+        // The scan of an immutable dataframe has text as views.
+        if types_of(&stored) == types_of(scan.projected_schema.inner()) {
+            return Ok(flow);
+        }
+        self.retyped(flow, &DFSchema::try_from(stored)?, &scan.projected_schema)
+    }
+
+    fn retyped(&self, flow: Flow, from: &DFSchema, to: &DFSchema) -> Result<Flow> {
+        let columns =
+            columns_of(from).zip(to.fields()).map(|(it, to)| typed(it, to.data_type(), from));
+        self.project(flow, &columns.collect::<Result<Vec<_>>>()?, from)
     }
 
     fn union(&mut self, union: &logical::Union) -> Result<Flow> {
-        let mut all =
-            Flow { branches: Vec::new(), is_costly: false, is_endless: false, is_raw: false };
+        let mut all = Flow::default();
         for input in &union.inputs {
-            let (flow, schema) = (self.flow(input)?, input.schema());
-            let columns = columns_of(schema)
-                .zip(union.schema.fields())
-                .map(|(it, field)| typed(it, field.data_type(), schema));
-            let flow = self.project(flow, &columns.collect::<Result<Vec<_>>>()?, schema)?;
+            let flow = self.flow(input)?;
+            let flow = self.retyped(flow, input.schema(), &union.schema)?;
             all.branches.extend(flow.branches);
             (all.is_costly, all.is_endless) =
                 (all.is_costly | flow.is_costly, all.is_endless | flow.is_endless);
-            all.is_raw |= flow.is_raw;
         }
         Ok(all)
     }
@@ -205,8 +206,11 @@ impl Compiler<'_> {
         };
         match (&unnest.list_type_columns[..], &unnest.struct_type_columns[..]) {
             ([(column, list)], []) if list.depth == 1 && is_list(*column) => {
-                let step =
-                    Step::Unnest { column: *column, keeps_null: unnest.options.preserve_nulls() };
+                let padding = Padding {
+                    of_null: unnest.options.preserve_nulls(),
+                    of_empty: unnest.options.expand_empty_as_null(),
+                };
+                let step = Step::Unnest { column: *column, padding };
                 Ok(self.flow(&unnest.input)?.then(step))
             }
             _ => Err(refusal("UNNEST takes one list at a time")),
@@ -243,10 +247,7 @@ impl Compiler<'_> {
                 self.sessions(flow, &columns, (keys - 1, place), &arguments, input)?
             }
         };
-        Ok(Flow {
-            is_raw: false,
-            ..self.stage(flow, Operator::Aggregate { keys, calls }, keys > 0, types)?
-        })
+        self.stage(flow, Operator::Aggregate { keys, calls }, keys > 0, types)
     }
 
     /// `columns`, of which the first are `keys`, with each row's session put in at `place`.
@@ -304,33 +305,39 @@ impl Compiler<'_> {
             [join.left.schema(), join.right.schema()],
         );
         let band = join.filter.as_ref().and_then(|it| band(it, schemas[0], schemas[1]));
-        let is_searched =
-            join.on.is_empty() || join.filter.is_some() && flows.iter().all(|it| it.is_raw);
-        if flows.iter().all(|it| it.is_endless) && band.is_none() && is_searched {
+        if flows.iter().all(|it| it.is_endless) && band.is_none() && join.on.is_empty() {
             return Err(refusal(
-                "each event of this join would be compared with all before it; join by keys alone, or within an interval, as in b.time BETWEEN a.time AND a.time + INTERVAL '1 minute'",
+                "each event of this join would be compared with all before it; join by keys, or within an interval, as in b.time BETWEEN a.time AND a.time + INTERVAL '1 minute'",
             ));
         }
-        let mut both =
-            Flow { branches: Vec::new(), is_costly: false, is_endless: false, is_raw: false };
+        let (mut both, mut rows) = (Flow::default(), Vec::new());
         for (side, (flow, schema)) in flows.into_iter().zip(schemas).enumerate() {
-            let keys = join.on.iter().map(|(left, right)| [left, right][side].clone());
-            let columns: Vec<_> = keys
-                .chain(band.as_ref().map(|it| it.0[side].clone()))
-                .chain(columns_of(schema))
-                .collect();
-            let flow = self.feed(flow, &columns, schema)?;
+            let mut columns: Vec<_> =
+                join.on.iter().map(|(left, right)| [left, right][side].clone()).collect();
+            // Then all that counts is whether a key has any row, and not how many.
+            let is_only_asked =
+                !yields_pairs && yields_alone[side].is_none() && join.filter.is_none();
+            let flow = if is_only_asked && !columns.is_empty() {
+                let types =
+                    columns.iter().map(|it| it.get_type(schema)).collect::<Result<_, _>>()?;
+                let (flow, keys) = (self.feed(flow, &columns, schema)?, columns.len());
+                rows.push(Vec::new());
+                self.stage(flow, Operator::Aggregate { keys, calls: Vec::new() }, true, types)?
+            } else {
+                columns.extend(band.iter().map(|it| it.0[side].clone()).chain(columns_of(schema)));
+                rows.push(types_of(schema.inner()));
+                self.feed(flow, &columns, schema)?
+            };
             both.branches
                 .extend(flow.branches.into_iter().map(|it| Branch { is_right: side == 1, ..it }));
-            (both.is_endless, both.is_raw) =
-                (both.is_endless | flow.is_endless, both.is_raw | flow.is_raw);
+            both.is_endless |= flow.is_endless;
         }
         let pair = schemas[0].join(schemas[1])?;
         let filter = join
             .filter
             .clone()
             .map(|it| self.encode(&typed(it, &DataType::Boolean, &pair)?, &pair, &mut both));
-        let row = |side: usize| encode_schema(&schema_of(types_of(schemas[side].inner())));
+        let row = |side: usize| encode_schema(&schema_of(rows[side].clone()));
         let operator = Join {
             keys: join.on.len(),
             matches_nulls: join.null_equality == NullEquality::NullEqualsNull,

@@ -73,8 +73,15 @@ pub enum Step {
     /// Of the list in that column.
     Unnest {
         column: usize,
-        keeps_null: bool,
+        padding: Padding,
     },
+}
+
+/// Which lists with no items make one row of NULL.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Padding {
+    pub of_null: bool,
+    pub of_empty: bool,
 }
 
 /// A stage's parts divide its rows by their first `keys` columns, or else by their ids.

@@ -2,12 +2,12 @@
 
 use std::{fs::File, io::Seek, os::fd::AsFd, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
-use dunlin::{Batch, PushOptions, Pushed, Pusher};
+use dunlin::{Batch, ErrorKind, PushOptions, Pushed, Pusher};
 
 use super::lines::Lines;
-use crate::{cli::Global, print};
+use crate::{cli::Global, exit, print};
 
 /// A source that has nothing to send says so this often.
 const HEARTBEAT: Duration = Duration::from_millis(250);
@@ -96,12 +96,20 @@ pub async fn push(global: &Global, PushArgs { name, local, source, id }: PushArg
     let (mut pusher, mut total) =
         (global.peer().await?.stream(name).pusher(options).await?, Pushed::default());
     let outcome = send(file, &mut pusher, &mut total).await;
-    if outcome.is_err() && total.stored > 0 {
-        print::note(format_args!(
-            "the {} events of earlier batches are stored, and stay",
-            total.stored
-        ));
+    let stay = format!("the {} events of earlier batches are stored, and stay", total.stored);
+    match outcome {
+        // Exit 4 would say that nothing was changed.
+        Err(error) if total.stored > 0 && exit::kind(&error) != Some(ErrorKind::Unknown) => {
+            bail!(
+                "{}\n  {stay}",
+                format!("{error:#}")
+                    .lines()
+                    .filter(|it| !it.contains("nothing was changed"))
+                    .collect::<Vec<_>>()
+                    .join("\n")
+            )
+        }
+        outcome => outcome?,
     }
-    outcome?;
     if global.json { print::json(&total) } else { Ok(()) }
 }
