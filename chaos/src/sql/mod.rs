@@ -4,7 +4,7 @@ mod generator;
 mod tables;
 pub mod tpch;
 
-use std::{fmt, ops::Range};
+use std::{fmt, ops::Range, time::Duration};
 
 use anyhow::Result;
 use dunlin::Peer;
@@ -15,6 +15,8 @@ pub use self::tables::{Reference, Rows, Tables};
 
 /// The planner's sizes follow it: the first shuffles everything, the last runs in one vertex.
 const EXTENT_SIZES: [&str; 4] = ["4KiB", "8KiB", "64KiB", "16MiB"];
+/// All nodes share one runtime, which a test may keep busy for long.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A swarm in this process, on real sockets and disks.
 pub struct Peers {
@@ -30,6 +32,7 @@ impl Peers {
         let folder = tempfile::tempdir()?;
         let node = |number: usize| {
             let node = Peer::builder()
+                .timeout(TIMEOUT)
                 .dir(folder.path().join(number.to_string()))
                 .zone((number % 3).to_string());
             settings.iter().fold(node, |node, (key, value)| node.set(*key, *value))
@@ -47,7 +50,8 @@ impl Peers {
     pub async fn restart(&mut self, numbers: &[usize]) -> Result<()> {
         join_all(numbers.iter().map(|number| self.nodes[*number].clone().stop())).await;
         for number in numbers {
-            let node = Peer::builder().dir(self.folder.path().join(number.to_string()));
+            let node =
+                Peer::builder().timeout(TIMEOUT).dir(self.folder.path().join(number.to_string()));
             self.nodes[*number] = self
                 .settings
                 .iter()

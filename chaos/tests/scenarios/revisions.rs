@@ -63,7 +63,7 @@ const JOINS: &[&str] = &[
     "SELECT one.n, other.n AS next FROM c one LEFT JOIN c other ON one.k = other.k AND other.n BETWEEN one.n + 1 AND one.n + 4",
     "SELECT id FROM b WHERE k IN (SELECT k FROM weights WHERE w > 3) AND NOT EXISTS (SELECT 1 FROM a WHERE a.v = b.v AND a.k = b.k)",
     "SELECT q1.k, s, w FROM q1, weights WHERE q1.k = weights.k AND n > 0",
-    "SELECT a.id, b.id AS other FROM a JOIN b ON a.k = b.k AND a.v > b.v + 5",
+    "SELECT a.id, b.id AS other FROM a JOIN b ON a.k = b.k AND a.v > b.v + 2",
 ];
 
 /// What the streams have been told, as far as the next events need it.

@@ -1,6 +1,6 @@
 //! Being told that a book has grown.
 //!
-//! A file's first live home hears of each append at once. A peer keeps one call waiting at each such
+//! A book's owner tells the file's first live home of each append. A peer keeps one call waiting at each such
 //! home, for all the files that it follows there: a call for each would use up the connection.
 
 use std::{
@@ -42,6 +42,21 @@ impl Call for Await {
     }
 }
 
+/// The catalog would say the same, but it gathers changes for some milliseconds first.
+#[derive(Serialize, Deserialize)]
+struct Grown(FilePath, Version);
+
+impl Call for Grown {
+    const METHOD: &'static str = "stream.grown";
+    type Reply = ();
+}
+
+pub fn ring(store: &Store, path: &FilePath, version: Version) {
+    if let Some(home) = store.files().first_home(path) {
+        store.rpc().notify(home, Grown(path.clone(), version), HELD_FOR);
+    }
+}
+
 /// What a node has heard of the tables' files and the streams'. It may be late.
 #[derive(Default)]
 pub struct Heard {
@@ -66,6 +81,12 @@ impl Heard {
         }
         store.rpc().router.on(&heard, async |heard: Arc<Self>, Await(known)| {
             timeout(HELD_FOR, heard.news(&known)).await.unwrap_or_default()
+        });
+        store.rpc().router.on(&heard, async |heard: Arc<Self>, Grown(path, version)| {
+            if let Some(file) = heard.files.lock().get_mut(&path) {
+                file.version = version.max(file.version);
+            }
+            heard.changes.send_replace(());
         });
         Ok(heard)
     }

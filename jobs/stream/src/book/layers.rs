@@ -57,7 +57,9 @@ impl Layers {
     }
 
     pub async fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        let mut found = self.in_memory().find_map(|it| it.get(key)).cloned();
+        // Most new ids are greater than all before them.
+        let may_have = |it: &&Sorted| it.last_key_value().is_some_and(|(last, _)| key <= &last[..]);
+        let mut found = self.in_memory().filter(may_have).find_map(|it| it.get(key)).cloned();
         for run in &self.runs {
             if found.is_none() && run.may_overlap(key, key) {
                 found = run.get(key).await?;

@@ -39,7 +39,7 @@ pub use self::{
     run::{Cache, Listing, Run},
 };
 use self::{record::put_field, tiers::Job};
-use crate::{Result, row};
+use crate::{Result, bell, row};
 
 /// The first byte of each key.
 pub mod space {
@@ -56,7 +56,7 @@ pub mod space {
 const MIN_RECENT_BYTES: usize = 128 << 10;
 const MAX_RECENT_BYTES: usize = 24 << 20;
 /// What an entry takes in memory beside its bytes.
-const ENTRY_BYTES: usize = 96;
+const ENTRY_BYTES: usize = 144;
 const ARENA_BYTES: usize = 32 << 10;
 /// With so many, the owner waits for a merge.
 const MAX_RUNS: usize = 40;
@@ -81,7 +81,7 @@ impl Library {
         // A book that is being flushed has its entries twice.
         Self {
             store,
-            cache: Cache::new(memory_bytes / 2),
+            cache: Cache::new(memory_bytes / 3),
             recent_bytes: memory_bytes / 4,
             writing: Arc::default(),
         }
@@ -362,6 +362,7 @@ impl Book {
         self.version = files.append_after(&self.path, payload, self.version).await?.version;
         (self.last_record, self.end) = (self.end, self.end + bytes.len() as u64);
         self.committed = self.header.clone();
+        bell::ring(&self.library.store, &self.path, self.version);
         Ok(())
     }
 

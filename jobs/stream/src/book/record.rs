@@ -223,15 +223,16 @@ impl Record {
         offset: u64,
         bytes: u64,
     ) -> Result<Vec<Self>> {
-        let mut read = read_whole(files, file, offset..offset + bytes).await?;
-        let first =
-            (&read[..]).try_get_u32_le().map_or(0, |it| u64::from(it) + size_of::<u32>() as u64);
-        if first > bytes {
-            read = [read, read_whole(files, file, offset + bytes..offset + first).await?]
-                .concat()
-                .into();
+        let read = read_whole(files, file, offset..offset + bytes).await?;
+        let mut records = Self::decode_all(&read, offset)?;
+        // The record that it ends in is finished, or its front would be read twice.
+        let next = records.last().map_or(offset, |it| it.end);
+        let front = &read[(next - offset) as usize..];
+        if let Some(length) = front.first_chunk().filter(|_| read.len() as u64 == bytes) {
+            let end = next + u64::from(u32::from_le_bytes(*length)) + size_of::<u32>() as u64;
+            let rest = read_whole(files, file, offset + bytes..end).await?;
+            records.extend(Self::decode_all(&[front, &rest].concat().into(), next)?);
         }
-        let records = Self::decode_all(&read, offset)?;
         if records.is_empty() && !read.is_empty() { Err(garbled()) } else { Ok(records) }
     }
 

@@ -27,7 +27,7 @@ const BLOCK_BYTES: usize = 32 << 10;
 const SECTION_BYTES: usize = 512 << 10;
 const FALSE_POSITIVES: f64 = 0.005;
 /// So that writing one takes little memory.
-const EXTENT_BYTES: usize = 4 << 20;
+const EXTENT_BYTES: usize = 2 << 20;
 
 /// What a book's label says of a run. Its pieces stay as they are, and outlast its removal by `gc_after`.
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -96,6 +96,7 @@ impl Branch {
         bytes: &Bytes,
         events: impl Iterator<Item = &'a Event<'a>>,
         began: Position,
+        needs_ids: bool,
     ) -> Result<Deltas> {
         let (mut rows, mut tags, mut marked) = (Vec::new(), Vec::new(), BytesMut::new());
         for event in events.filter(|it| !(self.keeps_expired && it.marks.has(Marks::EXPIRED))) {
@@ -103,7 +104,9 @@ impl Branch {
                 if row::born(row) <= began || row::pushed_at(row) <= self.start {
                     continue;
                 }
-                let id = if self.mark.is_none() && !self.keeps_expired {
+                let id = if !needs_ids {
+                    Bytes::new()
+                } else if self.mark.is_none() && !self.keeps_expired {
                     bytes.slice_ref(&event.id[1..])
                 } else {
                     marked.reserve(event.id.len() + size_of::<u64>());
@@ -243,7 +246,7 @@ impl Part {
         let is_wanted =
             |it: &&Event| it.changes_its_row() && share.is_none_or(|share| share.has(it.id));
         let taken = input.take(branch.steps.slice_rows(), |bytes, events, began| {
-            branch.deltas(bytes, events.iter().filter(is_wanted), began)
+            branch.deltas(bytes, events.iter().filter(is_wanted), began, self.operator.needs_ids())
         });
         let Some((deltas, pushed)) = taken else { return Ok(false) };
         let (deltas, header, mut uncounted) = (deltas?, &mut self.book.header, Faults::default());

@@ -196,6 +196,10 @@ impl Operator for Aggregate {
         Ok(())
     }
 
+    fn needs_ids(&self) -> bool {
+        self.calls.iter().any(|it| matches!(it.function, Function::First { .. }))
+    }
+
     fn held_bytes(&self) -> usize {
         self.held_bytes
     }

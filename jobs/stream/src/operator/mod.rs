@@ -59,6 +59,11 @@ pub trait Operator: Send {
     /// Called only while it is not busy.
     async fn take(&mut self, book: &mut Book, deltas: Deltas, is_right: bool) -> Result<()>;
 
+    /// If not, it may be given empty ones.
+    fn needs_ids(&self) -> bool {
+        true
+    }
+
     /// Whether it has more to write of what it has taken.
     fn is_busy(&self) -> bool {
         false

@@ -1,5 +1,6 @@
 //! The `dunlin` command. It is a user of the library like any other.
 
+mod allocator;
 mod browse;
 mod cli;
 mod connect;
@@ -30,9 +31,6 @@ use anyhow::Result;
 use clap::Parser;
 
 use crate::cli::{Cli, Command, Global};
-
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() {
     let Cli { global, command } = Cli::parse();

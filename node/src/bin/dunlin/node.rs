@@ -9,6 +9,7 @@ use dunlin::{Builder, ErrorKind, Gateway, Peer};
 use serde::Deserialize;
 
 use crate::{
+    allocator,
     cli::{Global, key_value},
     connect::read_secret,
     exit::{stop_signal, wrong_call},
@@ -78,6 +79,17 @@ fn read_config(path: &Path) -> Result<ConfigFile> {
 
 fn builder(global: &Global, args: NodeArgs) -> Result<(Builder, GatewayArgs)> {
     let file = args.config.as_deref().map(read_config).transpose()?.unwrap_or_default();
+    let as_text = |(key, value): (String, toml::Value)| match value {
+        toml::Value::String(text) => (key, text),
+        other => (key, other.to_string()),
+    };
+    let settings: Vec<_> = file.settings.into_iter().map(as_text).chain(args.set).collect();
+    // A pipe could not be read a second time.
+    if args.config.as_deref().is_none_or(Path::is_file)
+        && let Some((_, memory)) = settings.iter().rfind(|(key, _)| key == "memory")
+    {
+        allocator::fit(memory);
+    }
     let flags = file.flags;
     let dir = args.dir.or(flags.dir).ok_or_else(|| wrong_call("a node needs --dir"))?;
     let mut builder = Peer::builder().dir(&dir).timeout(global.timeout);
@@ -106,12 +118,8 @@ fn builder(global: &Global, args: NodeArgs) -> Result<(Builder, GatewayArgs)> {
         let mistake = || wrong_call(format!("--capacity is a size, such as 500GiB, not `{text}`"));
         builder = builder.capacity(bytes.ok_or_else(mistake)?.as_u64());
     }
-    let as_text = |(key, value): (String, toml::Value)| match value {
-        toml::Value::String(text) => (key, text),
-        other => (key, other.to_string()),
-    };
-    let settings = file.settings.into_iter().map(as_text).chain(args.set);
-    let builder = settings.fold(builder, |builder, (key, value)| builder.set(key, value));
+    let builder =
+        settings.into_iter().fold(builder, |builder, (key, value)| builder.set(key, value));
     Ok((builder, args.gateways.or(file.gateways)))
 }
 
