@@ -6,15 +6,17 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
 type Row = Map<String, Value>;
+/// With whether it is tentative.
+type Marked = (Row, bool);
 
 /// Takes events as `dunlin stream watch` prints them.
 #[derive(Default)]
 pub struct Replica {
-    /// By id, each with whether it is tentative.
-    rows: BTreeMap<String, (Row, bool)>,
+    /// By id.
+    rows: BTreeMap<String, Marked>,
     position: u64,
     /// What the tentative events since the last stable one have replaced, each with its position.
-    replaced: Vec<(u64, String, Option<(Row, bool)>)>,
+    replaced: Vec<(u64, String, Option<Marked>)>,
 }
 
 impl Replica {

@@ -30,13 +30,14 @@ const SILENCES: (usize, Duration) = (100, Duration::from_secs(20));
 /// A watcher starts anew so often.
 const WATCH_LASTS: Duration = Duration::from_secs(3);
 
-type Events = Vec<(i64, Option<(i64, i64)>)>;
+/// Its key and its value, unless it is deleted.
+type Row = Option<(i64, i64)>;
 
 struct Source {
     pusher: Pusher,
     live: BTreeSet<i64>,
     /// That have not been acknowledged, each with its kind.
-    unsent: Vec<(&'static str, i64, Option<(i64, i64)>)>,
+    unsent: Vec<(&'static str, i64, Row)>,
 }
 
 pub struct Feeds<'a> {
@@ -114,11 +115,11 @@ impl<'a> Feeds<'a> {
 
     /// Sends what it has, even if that is nothing.
     async fn push(&self, source: &mut Source) -> Result<()> {
-        let line = |(kind, n, row): &(_, _, Option<(i64, i64)>)| json!({ "_kind": kind, "n": n, "k": row.map(|it| it.0), "v": row.map(|it| it.1) });
+        let line = |(kind, n, row): &(_, _, Row)| json!({ "_kind": kind, "n": n, "k": row.map(|it| it.0), "v": row.map(|it| it.1) });
         let (batch, began) =
             (source.pusher.batch(source.unsent.iter().map(line))?, self.recorder.now());
         let outcome = source.pusher.push(&batch).await;
-        let events: Events = source.unsent.iter().map(|(_, n, row)| (*n, *row)).collect();
+        let events = source.unsent.iter().map(|(_, n, row)| (*n, *row)).collect();
         let (ended, error) = (self.recorder.now(), outcome.as_ref().err().map(ToString::to_string));
         self.recorder.history().streams.push(Streaming::Push { began, ended, events, error });
         outcome.map(|_| source.unsent.clear()).map_err(Into::into)

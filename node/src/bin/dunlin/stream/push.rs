@@ -76,7 +76,7 @@ async fn send(mut file: File, pusher: &mut Pusher, total: &mut Pushed) -> Result
     let (mut lines, parser) = (Lines::of(file), pusher.clone());
     let mut batch = next(&mut lines, &parser).await?;
     while let Some((events, _)) = &batch {
-        let sending = async { anyhow::Ok(note(total, pusher.push(events).await?)) };
+        let sending = async { anyhow::Ok(pusher.push(events).await.map(|it| note(total, it))?) };
         // A malformed line must not cut short the batch before it.
         let ((), following) =
             futures::try_join!(sending, async { Ok(next(&mut lines, &parser).await) })?;
