@@ -59,7 +59,7 @@ fn each_mistake_names_its_cause_and_its_place() {
         ("SELECT (1\n", "line 1, column 10: expected ), but the script ends"),
         ("SELECT 'é', 'oops", "line 1, column 13: Unterminated string"),
         ("CREATE TABLE a (x INT)", "line 1, column 23: expected AS and a query"),
-        ("CREATE INDEX a ON b (x)", "line 1, column 1: only a dataset, a dataframe, a view or"),
+        ("CREATE INDEX a ON b (x)", "line 1, column 1: only a dataset, a dataframe, a stream,"),
         ("SELECT 1; OUTPUT TO a", "line 1, column 21: expected a path in quotes"),
         ("GRANT ALL ON a TO b", "line 1, column 1: expected a statement"),
         (

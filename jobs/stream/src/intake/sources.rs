@@ -131,6 +131,6 @@ mod tests {
     #[test]
     fn one_event_from_far_ahead_moves_nothing() {
         assert_eq!(story(&stream("", 0), "a 1 2 9000 3 4").1, Some(3));
-        assert_eq!(story(&stream("ab", 0), "a 1, b 9000, b 2, a 5"), ("b,,,b".into(), Some(1)));
+        assert_eq!(story(&stream("ab", 0), "a 1, b 9000, b 1, a 5"), ("b,,,b".into(), Some(1)));
     }
 }
