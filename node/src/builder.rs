@@ -238,7 +238,11 @@ impl Builder {
                 &peer.tables,
                 &supervisor,
                 self.facilities,
-                limits.streams_bytes(),
+                dunlin_stream::Means {
+                    memory_bytes: limits.streams_bytes(),
+                    cores: limits.stream_cores,
+                    bandwidth: limits.stream_bandwidth,
+                },
             );
             Peer { fragments: Some(serving.await?), ..peer }
         };

@@ -18,6 +18,9 @@ const SLOT_BYTES: usize = 128 << 20;
 pub struct Limits {
     pub memory_bytes: usize,
     slots: Option<usize>,
+    /// For continuous queries: cores, and bytes a second.
+    pub stream_cores: f64,
+    pub stream_bandwidth: Option<u64>,
     pub max_jobs: usize,
     pub max_queued: usize,
     pub allows_programs: bool,
@@ -29,11 +32,17 @@ pub struct Limits {
     pub client_timeout: Duration,
 }
 
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 #[cfg_attr(not(feature = "gateways"), allow(dead_code))]
 impl Limits {
-    pub const NAMES: [&str; 9] = [
+    pub const NAMES: [&str; 11] = [
         "memory",
         "slots",
+        "stream_cores",
+        "stream_bandwidth",
         "max_jobs",
         "max_queued",
         "allow_programs",
@@ -51,6 +60,8 @@ impl Limits {
         Self {
             memory_bytes: (bytes / 2).max(MIN_MEMORY_BYTES) as usize,
             slots: None,
+            stream_cores: cores() as f64,
+            stream_bandwidth: None,
             max_jobs: 32,
             max_queued: 1024,
             allows_programs: false,
@@ -62,8 +73,7 @@ impl Limits {
     }
 
     pub fn slots(&self) -> usize {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        self.slots.unwrap_or((self.memory_bytes / SLOT_BYTES).clamp(1, cores))
+        self.slots.unwrap_or((self.memory_bytes / SLOT_BYTES).clamp(1, cores()))
     }
 
     pub fn channel_bytes(&self) -> usize {
@@ -99,6 +109,17 @@ impl Limits {
         };
         match key {
             "slots" => self.slots = Some(number(1, MAX_SLOTS)?),
+            "stream_cores" => {
+                let share = value.parse().ok().filter(|it: &f64| *it >= 0.01);
+                let share = share.ok_or_else(|| invalid("a number of cores, 0.01 or more"))?;
+                self.stream_cores = share.min(cores() as f64);
+            }
+            "stream_bandwidth" => {
+                let bytes = value.strip_suffix("/s").unwrap_or(value).parse::<ByteSize>().ok();
+                let bytes = bytes.map(|it| it.as_u64()).filter(|it| *it >= 1000);
+                let wanted = || invalid("bytes a second, 1kB or more");
+                self.stream_bandwidth = Some(bytes.ok_or_else(wanted)?);
+            }
             "max_jobs" => self.max_jobs = number(1, MAX_JOBS)?,
             "max_queued" => self.max_queued = number(0, MAX_JOBS)?,
             "allow_programs" => {

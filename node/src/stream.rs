@@ -45,6 +45,7 @@ pub struct Stream {
 pub struct PushOptions {
     source: Option<String>,
     id: Option<String>,
+    is_edge: bool,
 }
 
 /// What has become of some events.
@@ -60,6 +61,10 @@ pub struct Pushed {
     pub refused: u64,
     /// The first of those, each with its line and its cause.
     pub warnings: Vec<String>,
+    /// That an [edge proxy](PushOptions::edge) has left out, since no query needs them.
+    pub filtered: u64,
+    /// That it has left out though a query would have used them.
+    pub sampled: u64,
     /// The stream's position after them.
     pub position: u64,
 }
@@ -96,12 +101,28 @@ impl PushOptions {
     pub fn id(self, id: impl Into<String>) -> Self {
         Self { id: Some(id.into()), ..self }
     }
+
+    /// Makes the pusher a proxy, which sends only the events and columns that the stream's queries
+    /// need. The rest is never stored, so the stream must have been made `WITH (edge = true)`.
+    pub fn edge(self) -> Self {
+        Self { is_edge: true, ..self }
+    }
 }
 
 impl Pushed {
     fn of(pushed: &dunlin_stream::Pushed, noun: &str) -> Self {
-        let &dunlin_stream::Pushed { stored, repeats, refused, position, .. } = pushed;
-        Self { stored, repeats, refused, warnings: pushed.warnings(noun), position: position.0 }
+        let &dunlin_stream::Pushed {
+            stored, repeats, refused, filtered, sampled, position, ..
+        } = pushed;
+        Self {
+            stored,
+            repeats,
+            refused,
+            filtered,
+            sampled,
+            warnings: pushed.warnings(noun),
+            position: position.0,
+        }
     }
 }
 
@@ -134,11 +155,15 @@ impl Stream {
     }
 
     /// For many pushes, or for any with a source or an id.
-    pub async fn pusher(&self, PushOptions { source, id }: PushOptions) -> Result<Pusher> {
+    pub async fn pusher(&self, PushOptions { source, id, is_edge }: PushOptions) -> Result<Pusher> {
         let table = self.table(Reach::Write).await;
         let inner = table.and_then(|it| {
             dunlin_stream::Pusher::new(self.peer.store.clone(), it, source, id.as_deref())
         });
+        let inner = match inner {
+            Ok(pusher) if is_edge => pusher.at_the_edge().await,
+            other => other,
+        };
         Ok(Pusher { inner: self.about("push to", inner)?, stream: self.clone() })
     }
 

@@ -48,7 +48,7 @@ pub use file::{
 pub use grant::Grant;
 pub use path::{FilePath, MAX_PATH_BYTES};
 pub use ring::{Epoch, Member, Ring, Standing};
-pub use settings::Settings;
+pub use settings::{Planning, Settings};
 pub use status::{NodeState, NodeStatus, Outlook, Status, Work};
 pub use storage::Storage;
 pub use store::{Entry, NodeConfig, Store};

@@ -21,7 +21,21 @@ pub struct Settings {
     pub scrub_every: Duration,
     pub job_retention: Duration,
     pub upload_retention: Duration,
+    pub stream_planning: Planning,
 }
+
+/// How continuous queries are moved and shed under overload.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Planning {
+    Full,
+    /// Blind to when loads peak.
+    ByMeans,
+    /// Nothing moves, and each node sheds for itself.
+    Off,
+}
+
+const PLANNINGS: [(&str, Planning); 3] =
+    [("full", Planning::Full), ("means", Planning::ByMeans), ("off", Planning::Off)];
 
 impl Default for Settings {
     fn default() -> Self {
@@ -34,6 +48,7 @@ impl Default for Settings {
             scrub_every: 30 * DAY,
             job_retention: DAY,
             upload_retention: 7 * DAY,
+            stream_planning: Planning::Full,
         }
     }
 }
@@ -84,6 +99,9 @@ impl Settings {
             self.extent_bytes = bytes
                 .filter(|bytes| (MIN_EXTENT_BYTES..=MAX_EXTENT_BYTES).contains(bytes))
                 .ok_or_else(|| invalid("a size from 4KiB to 16MiB"))?;
+        } else if key == "stream_planning" {
+            let known = PLANNINGS.iter().find(|(name, _)| name.eq_ignore_ascii_case(value));
+            self.stream_planning = known.ok_or_else(|| invalid("full, means or off"))?.1;
         } else if let Some((_, span)) = self.durations().into_iter().find(|(name, _)| *name == key)
         {
             let typed = humantime::parse_duration(value).ok().filter(|span| *span <= MAX_SPAN);
@@ -107,7 +125,9 @@ impl Settings {
         };
         let mut copy = self.clone();
         let durations = copy.durations().map(|(name, span)| (name, duration_text(*span)));
-        [("extent_size", size)].into_iter().chain(durations).collect()
+        let planning = PLANNINGS.iter().filter(|(_, it)| *it == self.stream_planning);
+        let planning = planning.map(|(name, _)| ("stream_planning", name.to_string()));
+        [("extent_size", size)].into_iter().chain(durations).chain(planning).collect()
     }
 }
 
@@ -129,9 +149,12 @@ mod tests {
     #[test]
     fn what_is_shown_can_be_typed_back() {
         let mut changed = Settings::default();
-        for (key, value) in
-            [("extent_size", "100kb"), ("gc_after", "1h 30m"), ("evict_after", "1500ms")]
-        {
+        for (key, value) in [
+            ("extent_size", "100kb"),
+            ("gc_after", "1h 30m"),
+            ("evict_after", "1500ms"),
+            ("stream_planning", "Off"),
+        ] {
             changed.set(key, value).unwrap();
         }
         let mut typed = Settings::default();

@@ -30,6 +30,8 @@ pub const SCRUB_EVERY: Duration = Duration::from_secs(10);
 /// It founds the swarm, and no fault restarts it, so that a leak would show.
 pub const VETERAN: usize = 0;
 
+/// By turns. Too few and unequal, so that fragments shed and move.
+const STREAM_CORES: [&str; 3] = ["stream_cores=0.04", "stream_cores=0.08", "stream_cores=0.16"];
 const PANICKED: i32 = 101;
 /// Ends every node when the harness ends, however that does.
 const WATCHDOG: &str = "trap '' HUP; read _; kill -KILL 0";
@@ -49,6 +51,8 @@ pub struct Nodes {
     pub clock: Option<WrongClock>,
     slots: Vec<Slot>,
     binary: PathBuf,
+    /// Whether continuous queries get only [`STREAM_CORES`].
+    is_starved: bool,
     logs: PathBuf,
     watchdog: Child,
     folder: TempDir,
@@ -76,6 +80,7 @@ impl Nodes {
                 .transpose()?,
             slots: (0..=plan.nodes).map(|_| Slot::default()).collect(),
             binary: plan.binary.clone(),
+            is_starved: plan.workload == crate::Workload::Streams,
             logs: plan.logs.clone(),
             watchdog: watchdog.spawn()?,
             folder,
@@ -125,6 +130,9 @@ impl Nodes {
             let others =
                 self.slots().filter(|other| *other != node).map(|other| self.address(other));
             command.args(["--join", &Vec::from_iter(others).join(",")]);
+        }
+        if self.is_starved {
+            command.args(["--set", STREAM_CORES[node % STREAM_CORES.len()]]);
         }
         command.args(slot.replaces.borrow().iter().flat_map(|id| ["--replace", id]));
         let log = File::options().append(true).open(self.log(node))?;

@@ -1,5 +1,5 @@
 //! Two sources that insert, replace and delete, of which one falls silent now and then; a chain of two
-//! queries; and watchers that keep starting anew from where they are.
+//! queries, of which the first has spells of more work than its nodes can do; and watchers that keep starting anew from where they are.
 
 use std::{
     cell::{Cell, RefCell},
@@ -27,6 +27,9 @@ const SOURCES: [&str; 2] = ["a", "b"];
 const KEYS: usize = 8;
 /// One push in so many is followed by a silence, which lasts for up to the other.
 const SILENCES: (usize, Duration) = (100, Duration::from_secs(20));
+/// Of each four spells of so many events, those of one take so many steps of Lua.
+const SPELL: usize = 2000;
+const TOIL: usize = 100_000;
 /// A watcher starts anew so often.
 const WATCH_LASTS: Duration = Duration::from_secs(3);
 
@@ -59,12 +62,21 @@ impl<'a> Feeds<'a> {
         )
         .await?;
         if let Some(peer) = peers.first() {
-            let (window, fragments) =
-                (Streaming::WINDOW, if plan.workload == crate::Workload::Streams { 3 } else { 1 });
+            let (window, (fragments, toil)) = (
+                Streaming::WINDOW,
+                if plan.workload == crate::Workload::Streams { (3, TOIL) } else { (1, 0) },
+            );
             peer.run(format!(
-                "CREATE STREAM feed (n BIGINT, k BIGINT, v BIGINT) TIME n KEY n SOURCES ('a', 'b');
-                 CREATE QUERY sums WITH (fragments = {fragments}) AS
-                   SELECT k, window_start, COUNT(*) AS events, SUM(v) AS s, MAX(v) AS top
+                "#LUA
+                 function toil(n, v)
+                   for _ = 1, n // {SPELL} % 4 == 1 and {toil} or 0 do v = (v + 1000) % 1000 end
+                   return v
+                 end
+                 #ENDLUA
+                 CREATE FUNCTION toil(long, long) RETURNS long USING LUA;
+                 CREATE STREAM feed (n BIGINT, k BIGINT, v BIGINT) TIME n KEY n SOURCES ('a', 'b');
+                 CREATE QUERY sums WITH (fragments = {fragments}, shed = true, score = 'v') AS
+                   SELECT k, window_start, COUNT(*) AS events, SUM(toil(n, v)) AS s, MAX(v) AS top
                    FROM TUMBLE(feed, {window}) GROUP BY k, window_start;
                  CREATE QUERY totals WITH (fragments = 1) AS SELECT k, SUM(s) AS s FROM sums GROUP BY k"
             ))

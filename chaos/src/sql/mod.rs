@@ -1,67 +1,21 @@
 //! Checking distributed SQL against a single DataFusion, on the same Parquet files.
 
 mod generator;
+mod peers;
 mod tables;
 pub mod tpch;
 
-use std::{fmt, ops::Range, time::Duration};
+use std::{fmt, ops::Range};
 
 use anyhow::Result;
-use dunlin::Peer;
-use futures::future::{join_all, try_join_all};
-use tempfile::TempDir;
 
-pub use self::tables::{Reference, Rows, Tables};
+pub use self::{
+    peers::{BURN, Peers},
+    tables::{Reference, Rows, Tables},
+};
 
 /// The planner's sizes follow it: the first shuffles everything, the last runs in one vertex.
 const EXTENT_SIZES: [&str; 4] = ["4KiB", "8KiB", "64KiB", "16MiB"];
-/// All nodes share one runtime, which a test may keep busy for long.
-const TIMEOUT: Duration = Duration::from_secs(60);
-
-/// A swarm in this process, on real sockets and disks.
-pub struct Peers {
-    /// The founder first.
-    pub nodes: Vec<Peer>,
-    folder: TempDir,
-    settings: Vec<(String, String)>,
-}
-
-impl Peers {
-    /// In three zones. Every node gets `settings`.
-    pub async fn start(nodes: usize, settings: &[(&str, &str)]) -> Result<Self> {
-        let folder = tempfile::tempdir()?;
-        let node = |number: usize| {
-            let node = Peer::builder()
-                .timeout(TIMEOUT)
-                .dir(folder.path().join(number.to_string()))
-                .zone((number % 3).to_string());
-            settings.iter().fold(node, |node, (key, value)| node.set(*key, *value))
-        };
-        let founder = node(0).init().start().await?;
-        let join = |number| node(number).join(founder.address()).secret(founder.secret()).start();
-        let others = try_join_all((1..nodes).map(join)).await?;
-        let nodes: Vec<_> = [founder].into_iter().chain(others).collect();
-        try_join_all(nodes.iter().map(Peer::status)).await?;
-        let settings = settings.iter().map(|(key, value)| (key.to_string(), value.to_string()));
-        Ok(Self { nodes, folder, settings: settings.collect() })
-    }
-
-    /// Stops those nodes together, and starts them from their folders.
-    pub async fn restart(&mut self, numbers: &[usize]) -> Result<()> {
-        join_all(numbers.iter().map(|number| self.nodes[*number].clone().stop())).await;
-        for number in numbers {
-            let node =
-                Peer::builder().timeout(TIMEOUT).dir(self.folder.path().join(number.to_string()));
-            self.nodes[*number] = self
-                .settings
-                .iter()
-                .fold(node, |node, (key, value)| node.set(key, value))
-                .start()
-                .await?;
-        }
-        Ok(())
-    }
-}
 
 #[derive(Debug, Default)]
 #[non_exhaustive]

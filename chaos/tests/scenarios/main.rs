@@ -14,6 +14,8 @@ mod joins;
 mod listing;
 #[cfg(feature = "query")]
 mod model;
+#[cfg(feature = "query")]
+mod overload;
 mod removal;
 mod repair;
 #[cfg(feature = "query")]

@@ -26,7 +26,7 @@ pub async fn settled(peer: &Peer) -> Result<()> {
     eventually("the queries settled", is_settled).await.map_err(|error| error.context(last.take()))
 }
 
-async fn result(peer: &Peer, query: &str) -> Result<String> {
+pub async fn result(peer: &Peer, query: &str) -> Result<String> {
     settled(peer).await?;
     let found = rows(peer, &format!("SELECT * FROM {query}")).await?;
     let mut found: Vec<_> = found.split(';').collect();

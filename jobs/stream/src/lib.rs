@@ -20,6 +20,9 @@
 //! `intake` keeps a stream's book. `plan` cuts a query into stages, a `fragment` runs one part of one
 //! stage, and the `crew` decides where. Safety never rests on the crew: two nodes that run one
 //! fragment only waste each other's time.
+//!
+//! Under overload a node's `scheduler` says what runs first, and the `steward` what moves and what is
+//! shed. Both only apply a `policy` to statistics, and safety rests on neither.
 
 mod bell;
 mod book;
@@ -30,9 +33,12 @@ mod history;
 mod intake;
 mod operator;
 mod plan;
+mod policy;
 mod report;
 mod row;
 mod scan;
+mod scheduler;
+mod steward;
 mod watch;
 
 use std::sync::Arc;
@@ -51,7 +57,7 @@ use futures::stream::BoxStream;
 use crate::bell::Bell;
 pub use crate::{
     book::Position,
-    crew::{Gauges, Worker, serve},
+    crew::{Gauges, Means, Worker, serve},
     intake::{Events, Pushed, Pusher},
     watch::{Corrections, Event, Start, Watcher},
 };
@@ -97,6 +103,25 @@ impl Streams for Engine {
         query: &mut Query,
     ) -> Result<()> {
         plan::compile(catalog, plan, session, query).await
+    }
+
+    async fn compile_score(
+        &self,
+        catalog: &Catalog,
+        session: &SessionState,
+        query: &mut Query,
+    ) -> Result<()> {
+        plan::compile_score(catalog, session, query).await
+    }
+
+    async fn fence_proxies(&self, catalog: &Catalog, query: &Query) -> Result<()> {
+        for (name, _) in &query.inputs {
+            let input = catalog.find(name).await?;
+            if let Some(input) = input.filter(|it| it.stream().is_some_and(|it| it.allows_edge)) {
+                self.fence(catalog, &input, false).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn fence(&self, catalog: &Catalog, table: &Table, is_dropped: bool) -> Result<()> {

@@ -18,7 +18,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
 use crate::{
     Result,
-    book::{Header, Record, Standing},
+    book::{Bookmark, Header, Record, Standing},
     crew::Charter,
     folder,
     intake::Ledger,
@@ -65,7 +65,7 @@ pub async fn needed_offset(catalog: &Catalog, reader: &Table, input: ObjectId) -
         let numbers = plan.inputs(fragment.stage).enumerate().filter(|(_, it)| is_it(it.1));
         for number in Vec::from_iter(numbers.map(|(number, _)| number)) {
             let (_, header) = fragment_end(catalog.store.files(), reader, &plan, fragment).await?;
-            needed = needed.min(header.inputs.get(number).map_or(0, |it| it.cursor.offset));
+            needed = needed.min(header.inputs.get(number).map_or(0, Bookmark::needed_offset));
         }
     }
     Ok(needed)
@@ -78,6 +78,27 @@ struct FragmentHealth {
     header: Header,
     backlog: u64,
     lag: Duration,
+    /// What the proxies of its streams have been told.
+    edges: Vec<String>,
+}
+
+impl FragmentHealth {
+    fn shed(&self) -> u64 {
+        self.header.inputs.iter().map(|it| it.shed).sum()
+    }
+
+    /// Oldest first, each with its time of day in UTC.
+    fn decisions(&self, charter: Option<&Charter>) -> Option<String> {
+        let own = charter.iter().flat_map(|it| &it.decisions).filter(|it| it.0.0 == self.id);
+        let mut own = Vec::from_iter(own.map(|(_, it)| it));
+        own.sort();
+        let timed = own.into_iter().map(|(time, text)| {
+            let seconds = time.0 / 1000 % (24 * 3600);
+            format!("{:02}:{:02}:{:02} {text}", seconds / 3600, seconds / 60 % 60, seconds % 60)
+        });
+        Some(Vec::from_iter(self.edges.iter().cloned().chain(timed)).join(" | "))
+            .filter(|it| !it.is_empty())
+    }
 }
 
 /// Of one continuous query.
@@ -87,6 +108,8 @@ struct Health {
     /// Events that its stages have yet to read, and how long ago the oldest of those was pushed.
     backlog: u64,
     lag: Duration,
+    /// Those of the backlog that have been shed.
+    shed: u64,
     rows: u64,
     position: u64,
     is_tentative: bool,
@@ -124,8 +147,9 @@ async fn fragments_of(
     }
     for id in Vec::from_iter(plan.fragments(query.edition)) {
         let (file, header) = fragment_end(files, table, &plan, id).await?;
-        let (mut backlog, mut lag, mut reads) =
-            (u64::from(header.is_busy), Duration::ZERO, Vec::new());
+        let mut backlog =
+            u64::from(header.is_busy) + header.inputs.iter().map(|it| it.shed).sum::<u64>();
+        let (mut lag, mut reads, mut edges) = (Duration::ZERO, Vec::new(), Vec::new());
         for (number, (_, origin, part)) in
             Vec::from_iter(plan.inputs(id.stage)).into_iter().enumerate()
         {
@@ -139,6 +163,11 @@ async fn fragments_of(
                     None,
                 ),
             };
+            if let (Origin::Table { is_stream: true, .. }, Some((_, end))) =
+                (origin, ends.get(&path))
+            {
+                edges.extend(Ledger::of(end)?.edge.decision.map(|it| format!("{name}: {it}")));
+            }
             reads.extend((!reads.contains(&name)).then_some(name));
             backlog += u64::from(behind.get(&path) == Some(&true));
             let Some((Some(file), end)) = ends.get(&path) else { continue };
@@ -164,6 +193,7 @@ async fn fragments_of(
             header: header.clone(),
             backlog,
             lag,
+            edges,
         });
         ends.insert(folder::book(table, id)?, (file, header));
     }
@@ -189,6 +219,10 @@ impl Health {
                 () if query.edition.0 > 0 => "rebuilding",
                 () => "starting",
             },
+            shed: stages
+                .clone()
+                .filter_map(|parts| parts.iter().map(FragmentHealth::shed).max())
+                .sum(),
             backlog: stages.filter_map(|parts| parts.iter().map(|it| it.backlog).max()).sum(),
             lag: fragments.iter().map(|it| it.lag).max().unwrap_or_default(),
             rows: sink.rows,
@@ -238,6 +272,7 @@ pub async fn queries(catalog: &Catalog, tables: &[Arc<Table>]) -> Result<RecordB
         ("state", texts(all.clone().map(|it| Some(it.state)))),
         ("lag_seconds", seconds(all.clone().map(|it| it.lag))),
         ("backlog", counts(all.clone().map(|it| it.backlog))),
+        ("shed", counts(all.clone().map(|it| it.shed))),
         ("rows", counts(all.clone().map(|it| it.rows))),
         (
             "tentative",
@@ -255,6 +290,12 @@ pub async fn queries(catalog: &Catalog, tables: &[Arc<Table>]) -> Result<RecordB
                     .map(|it| Some(humantime::format_duration(it.max_delay).to_string())),
             ),
         ),
+        ("priority", counts(queries.clone().map(|it| it.priority.0.into()))),
+        (
+            "may_shed",
+            Arc::new(BooleanArray::from_iter(queries.clone().map(|it| Some(it.may_shed)))),
+        ),
+        ("score", texts(queries.clone().map(|it| it.score.as_ref()))),
         ("sql", texts(queries.map(|it| Some(&it.sql)))),
     ])
 }
@@ -276,13 +317,15 @@ pub async fn fragments(catalog: &Catalog, table: &Table) -> Result<RecordBatch> 
         ("node", texts(all.clone().map(|it| Some(charter?.nodes.get(&it.id)?.to_string())))),
         ("lag_seconds", seconds(all.clone().map(|it| it.lag))),
         ("backlog", counts(all.clone().map(|it| it.backlog))),
+        ("shed", counts(all.clone().map(FragmentHealth::shed))),
         ("events", counts(all.clone().map(|it| it.header.position.0))),
         (
             "error",
-            texts(all.map(|it| {
+            texts(all.clone().map(|it| {
                 charter.and_then(|all| all.failures.get(&it.id).cloned()).or_else(|| fault(it))
             })),
         ),
+        ("decisions", texts(all.map(|it| it.decisions(charter)))),
     ])
 }
 
@@ -296,10 +339,8 @@ pub async fn streams(catalog: &Catalog, tables: &[Arc<Table>]) -> Result<RecordB
         } else {
             None
         };
-        let (sources, error) = (
-            Ledger::of(&header)?.sources,
-            charter.and_then(|(_, it)| it.failures.into_values().next()),
-        );
+        let (Ledger { sources, edge, .. }, error) =
+            (Ledger::of(&header)?, charter.and_then(|(_, it)| it.failures.into_values().next()));
         let names = if stream.sources.is_empty() {
             Vec::from_iter(sources.named.keys())
         } else {
@@ -321,6 +362,7 @@ pub async fn streams(catalog: &Catalog, tables: &[Arc<Table>]) -> Result<RecordB
                 cast(&time, &DataType::Utf8)?,
                 is_awaited,
                 error.clone(),
+                edge.clone(),
             ));
         }
     }
@@ -335,6 +377,9 @@ pub async fn streams(catalog: &Catalog, tables: &[Arc<Table>]) -> Result<RecordB
         ("source", texts(all.clone().map(|it| it.2.as_ref()))),
         ("progress", texts(all.clone().map(|it| progress(&it.3)))),
         ("awaited", Arc::new(BooleanArray::from_iter(all.clone().map(|it| Some(it.4))))),
+        ("filtered", counts(all.clone().map(|it| it.6.filtered))),
+        ("sampled", counts(all.clone().map(|it| it.6.sampled))),
+        ("edge", texts(all.clone().map(|it| it.6.decision.as_ref()))),
         ("error", texts(all.map(|it| it.5.as_ref()))),
     ])
 }

@@ -87,13 +87,14 @@ fn process() -> Option<(u64, f64)> {
 
 impl Shared {
     fn register_fragments(&self, registry: &mut Registry, grant: &Grant) {
-        let [lag, failing] =
+        let [lag, failing, shed] =
             std::array::from_fn(|_| Family::<Labels, Gauge<f64, AtomicU64>>::default());
         let events = Family::<Labels, Counter>::default();
         for it in self.peer.fragments.iter().flat_map(|it| it.gauges(grant)) {
             let labels = vec![("query", it.query), ("fragment", it.fragment)];
             lag.get_or_create(&labels).set(it.lag.as_secs_f64());
             failing.get_or_create(&labels).set(u8::from(it.is_failing).into());
+            shed.get_or_create(&labels).set(it.shed as f64);
             events.get_or_create(&labels).inc_by(it.events);
         }
         registry.register(
@@ -105,6 +106,11 @@ impl Shared {
             "query_failing",
             "Whether a fragment here has failed, and not yet worked again",
             failing,
+        );
+        registry.register(
+            "query_shed",
+            "Events that a fragment here has shed, and has yet to take in",
+            shed,
         );
         registry.register("query_events", "Events that a fragment here has written", events);
     }

@@ -8,6 +8,8 @@ use datafusion::{
     common::tree_node::{Transformed, TreeNodeRecursion},
     logical_expr::{LogicalPlan, LogicalPlanBuilder},
 };
+use dunlin_gossip::NodeId;
+use dunlin_placement::Ring;
 
 use super::{
     Effect, Purpose, Scope, define::stored_schema, statement::scan_of, stream::DEFAULT_HISTORY,
@@ -20,13 +22,15 @@ use crate::{
     options::{self, Options, choice},
     plan::rowset::Rowset,
     script::{Alteration, Creation, Location, Name, Sql, Streaming},
-    stream::{Edition, Query},
+    stream::{Edition, Priority, Query},
 };
 
 const DEFAULT_MAX_DELAY: Duration = Duration::from_secs(2);
 const MAX_MAX_DELAY: Duration = Duration::from_secs(24 * 3600);
 const DEFAULT_FRAGMENTS: usize = 4;
 const MAX_FRAGMENTS: usize = 64;
+const MAX_PRIORITY: u8 = 100;
+const MAX_SCORE_BYTES: usize = 1000;
 /// A row names its schema in one byte.
 const MAX_SCHEMAS: usize = 256;
 const MAX_PLAN_NODES: usize = 1000;
@@ -34,13 +38,32 @@ const MAX_PLAN_NODES: usize = 1000;
 const RESERVED: [&str; 6] = ["_kind", "_id", "_tentative", "_position", "_expired", "_to"];
 
 /// The options that can be changed while it runs.
-fn take_settings(options: &mut Options, query: &mut Query) {
+fn take_settings(options: &mut Options, query: &mut Query, ring: &Ring) {
     let delay = |text: &str| {
         let delay = options::duration(text)?;
         if delay <= MAX_MAX_DELAY { Ok(delay) } else { Err("at most '24h'".into()) }
     };
     query.max_delay = options.take("max_delay", delay).unwrap_or(query.max_delay);
     query.history = options.take("history", options::duration).unwrap_or(query.history);
+    let priority = |text: &str| {
+        let priority = text.parse().ok().filter(|it| *it <= MAX_PRIORITY).map(Priority);
+        priority.ok_or(format!("a number from 0 to {MAX_PRIORITY}"))
+    };
+    query.priority = options.take("priority", priority).unwrap_or(query.priority);
+    query.may_shed = options.flag("shed").unwrap_or(query.may_shed);
+    let score = |text: &str| match text.trim() {
+        long if long.len() > MAX_SCORE_BYTES => Err(format!("at most {MAX_SCORE_BYTES} bytes")),
+        text => Ok((!text.is_empty()).then(|| text.to_owned())),
+    };
+    query.score = options.take("score", score).unwrap_or(query.score.take());
+    let member = |text: &str| {
+        let is_member = |node: &NodeId| ring.members.iter().any(|it| it.id() == *node);
+        let node = text.parse().ok().filter(is_member);
+        node.ok_or_else(|| "ids of nodes, as `dunlin status --json` shows them".to_owned())
+    };
+    let nodes =
+        |text: &str| text.split([',', ' ']).filter(|it| !it.is_empty()).map(member).collect();
+    query.nodes = options.take("nodes", nodes).unwrap_or(std::mem::take(&mut query.nodes));
 }
 
 /// `plan` with each rowset's query in the place of its name.
@@ -82,8 +105,9 @@ impl Scope<'_> {
                     Alteration::As(sql) => return self.alter_query(table, query, sql).await,
                     Alteration::Pause(is_paused) => query.is_paused = is_paused,
                     Alteration::Set(mut options) => {
-                        take_settings(&mut options, &mut query);
+                        take_settings(&mut options, &mut query, &self.binder.origin.store.ring());
                         self.finish_options(options)?;
+                        self.compile_score(name.at, &mut query).await?;
                     }
                 }
                 let definition =
@@ -124,6 +148,12 @@ impl Scope<'_> {
         }
     }
 
+    async fn compile_score(&self, at: Location, query: &mut Query) -> Result<(), Error> {
+        let catalog = &self.binder.origin.tables.catalog;
+        let compiled = catalog.streams.compile_score(catalog, self.session.state(), query);
+        compiled.await.map_err(|error| self.place(at, error))
+    }
+
     /// Gives `definition` the plan and the columns of `sql`.
     async fn plan_continuously(
         &mut self,
@@ -152,6 +182,7 @@ impl Scope<'_> {
         let plan = inlined(rowset.query.clone())?;
         let compiled = catalog.streams.compile(&catalog, plan, self.session.state(), &mut query);
         compiled.await.map_err(|error| self.place(at, error))?;
+        self.compile_score(at, &mut query).await?;
 
         let former = std::mem::replace(&mut definition.schema, stored_schema(fields)?.1);
         query
@@ -188,12 +219,16 @@ impl Scope<'_> {
             fragments: self.binder.origin.store.ring().members.len().clamp(1, DEFAULT_FRAGMENTS),
             starts_now: false,
             keeps_expired: false,
+            priority: Priority(1),
+            may_shed: false,
+            score: None,
+            nodes: Vec::new(),
         };
         let (options, count) = (&mut creation.options, |text: &str| {
             let count = text.parse().ok().filter(|it| (1..=MAX_FRAGMENTS).contains(it));
             count.ok_or(format!("a number from 1 to {MAX_FRAGMENTS}"))
         });
-        take_settings(options, &mut query);
+        take_settings(options, &mut query, &self.binder.origin.store.ring());
         query.fragments = options.take("fragments", count).unwrap_or(query.fragments);
         query.starts_now =
             options.take("start", choice([("history", false), ("now", true)])).unwrap_or(false);

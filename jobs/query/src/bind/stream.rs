@@ -133,14 +133,29 @@ impl Scope<'_> {
             None => DEFAULT_HISTORY,
         };
         let history = options.take("history", options::duration).or(retention.map(as_long));
+        let allows_edge = options.flag("edge").unwrap_or(false);
+        let min_sample = options.take("min_sample", |text| {
+            let share = text.parse().ok().filter(|it| (0.01..=1.0).contains(it));
+            let share = share.ok_or("a share from 0.01 to 1")?;
+            allows_edge.then_some(share).ok_or("given with edge = true".into())
+        });
         self.finish_options(options)?;
         if window > retention && retention.is_some() {
             return Err(self.mistake(name.at, "its retention is shorter than its window, so events that are usual would be refused"));
         }
         let (sources, window) = (self.sources(sources)?, window.unwrap_or(0));
         definition.schema = stored_schema(fields)?.1;
-        definition.body =
-            Body::Stream(Stream { key, time, sources, window, retention, history, inflow });
+        definition.body = Body::Stream(Stream {
+            key,
+            time,
+            sources,
+            window,
+            retention,
+            history,
+            inflow,
+            allows_edge,
+            min_sample: min_sample.unwrap_or(1.0),
+        });
         Ok(Some(Effect::Create(definition.into(), condition, None)))
     }
 }

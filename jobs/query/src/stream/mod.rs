@@ -12,6 +12,7 @@ use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use bytes::Bytes;
 use datafusion::{execution::SessionState, logical_expr::LogicalPlan};
+use dunlin_gossip::NodeId;
 use dunlin_placement::{FilePath, Pin};
 use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
@@ -45,6 +46,10 @@ pub struct Stream {
     /// How long its changes can be watched.
     pub history: Option<Duration>,
     pub inflow: Option<Inflow>,
+    /// Whether proxies may leave out what no query needs.
+    pub allows_edge: bool,
+    /// The least share of the other events that they send.
+    pub min_sample: f64,
 }
 
 /// A growing file whose lines become events.
@@ -59,6 +64,10 @@ pub struct Inflow {
 /// Counts the plans that one query has had.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Edition(pub u32);
+
+/// The higher runs first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Priority(pub u8);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Query {
@@ -77,6 +86,12 @@ pub struct Query {
     pub fragments: usize,
     pub starts_now: bool,
     pub keeps_expired: bool,
+    pub priority: Priority,
+    pub may_shed: bool,
+    /// For people. [`Streams::compile_score`] puts it into the plan.
+    pub score: Option<String>,
+    /// If there are any, its fragments run elsewhere only while those are down.
+    pub nodes: Vec<NodeId>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -105,6 +120,17 @@ pub trait Streams: Send + Sync {
         session: &SessionState,
         query: &mut Query,
     ) -> Result<(), Error>;
+
+    /// Of a query that has its plan.
+    async fn compile_score(
+        &self,
+        catalog: &Catalog,
+        session: &SessionState,
+        query: &mut Query,
+    ) -> Result<(), Error>;
+
+    /// Returns once the proxies of its inputs heed that `query` has been made, altered or dropped.
+    async fn fence_proxies(&self, catalog: &Catalog, query: &Query) -> Result<(), Error>;
 
     /// Returns once nothing acts on the definition that `table` had before it was altered or dropped.
     async fn fence(&self, catalog: &Catalog, table: &Table, is_dropped: bool) -> Result<(), Error>;

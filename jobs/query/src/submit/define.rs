@@ -44,16 +44,24 @@ impl Run<'_> {
             }
             Effect::CreateQuery(definition, condition, lineage) => {
                 self.lineage.push(lineage);
-                Box::pin(self.carry_out(Effect::Create(definition, condition, None))).await
+                Box::pin(self.carry_out(Effect::Create(definition.clone(), condition, None)))
+                    .await?;
+                self.fence_proxies(&definition).await;
+                Ok(())
             }
             Effect::Redefine(table, definition, lineage) => {
                 self.lineage.extend(lineage);
                 self.origin.tables.confirm(false).await?;
                 self.redefine(&table, &definition).await?;
+                self.fence_proxies(&definition).await;
                 self.fence(&table, false).await
             }
             Effect::Push(table, change) => self.push(&table, change).await,
-            Effect::Drop(table) => self.drop_table(&table).await,
+            Effect::Drop(table) => {
+                self.drop_table(&table).await?;
+                self.fence_proxies(&table).await;
+                Ok(())
+            }
             Effect::Compact(table) => frame::compact(&catalog.store, table, false).await,
         }
     }
@@ -96,6 +104,16 @@ impl Run<'_> {
                 .warn(vec![format!("`{}` may go on as it was for a moment: {error}", table.name)]);
         }
         Ok(())
+    }
+
+    /// As with [`Self::fence`], a failure only delays it.
+    async fn fence_proxies(&mut self, table: &Definition) {
+        let (catalog, Some(query)) = (&self.origin.tables.catalog, table.query()) else { return };
+        if let Err(error) = catalog.streams.fence_proxies(catalog, query).await {
+            let warning =
+                format!("edge proxies may not heed `{}` for a moment: {error}", table.name);
+            self.settled.warn(vec![warning]);
+        }
     }
 
     async fn redefine(&self, table: &Table, definition: &Definition) -> Result<(), Error> {

@@ -1,6 +1,7 @@
 //! Reading a book as it grows.
 
 use dunlin_placement::{Error as Cause, FilePath, Files, Snapshot};
+use tokio::time::Instant;
 
 use super::{READ_BYTES, Record};
 use crate::{Client, Result, bell::Ear};
@@ -11,6 +12,8 @@ pub struct Follower {
     ear: Ear,
     file: Option<Snapshot>,
     offset: u64,
+    /// When it got `file`.
+    looked: Instant,
 }
 
 impl Follower {
@@ -22,7 +25,13 @@ impl Follower {
             path,
             file,
             offset,
+            looked: Instant::now(),
         }
+    }
+
+    /// When the book had no more than it has returned, if it knows.
+    pub fn was_level(&self) -> Option<Instant> {
+        self.file.as_ref().filter(|it| self.offset >= it.summary.size).map(|_| self.looked)
     }
 
     /// The next records, once there are any. It may be cancelled, and called again after an error.
@@ -47,7 +56,7 @@ impl Follower {
             if self.file.is_some() && generation(&now) != generation(&self.file) {
                 return Err(Cause::NotFound.into());
             }
-            self.file = now;
+            (self.file, self.looked) = (now, Instant::now());
         }
     }
 }

@@ -49,6 +49,8 @@ pub mod space {
     pub const RECORD: u8 = b'p';
     /// The id of an event that no entry follows.
     pub const PASSING: u8 = b'-';
+    /// Which events of its inputs a fragment has shed.
+    pub const SHED: u8 = b'o';
     /// After all keys.
     pub const END: &[u8] = &[0xff];
 }

@@ -43,7 +43,22 @@ pub struct Bookmark {
     pub cursor: Cursor,
     /// It has not seen the rows that were written up to here.
     pub began: Position,
+    /// Whether it has gone on without events that its book has yet to get.
     pub is_tentative: bool,
+    /// The rows before the cursor that it has shed and not yet taken in, and where those begin.
+    pub shed: u64,
+    pub first_shed: Cursor,
+}
+
+impl Bookmark {
+    pub fn lacks_events(&self) -> bool {
+        self.is_tentative || self.shed > 0
+    }
+
+    /// It may still read the book from here on.
+    pub fn needed_offset(&self) -> u64 {
+        if self.shed > 0 { self.first_shed.offset } else { self.cursor.offset }
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

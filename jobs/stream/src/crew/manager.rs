@@ -6,14 +6,13 @@ use std::{
 };
 
 use dunlin_gossip::{CallError, Contact, NodeId, codec};
-use dunlin_placement::{Attributes, Condition, Error as Cause, Files, Touch};
+use dunlin_placement::{Attributes, Condition, Error as Cause, Touch};
 use dunlin_query::Table;
 use futures::future::join_all;
-use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{
-    Crew,
+    Charter, Crew,
     protocol::{Leads, Order, Term, Vouch},
 };
 use crate::{
@@ -28,26 +27,11 @@ const SHUNNED_FOR: Duration = Duration::from_secs(10);
 /// A fragment that has failed for so long is tried on another node.
 const MOVED_AFTER: Duration = Duration::from_millis(1500);
 
-/// The label of a table's charter. The leader writes it for others to read, and nobody acts on more
-/// of it than who leads.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Charter {
-    pub leader: Contact,
-    pub nodes: BTreeMap<FragmentId, NodeId>,
-    pub failures: BTreeMap<FragmentId, String>,
-}
-
-impl Charter {
-    pub async fn read(files: &Files, table: &Table) -> Result<Option<(Term, Self)>> {
-        let Some(file) = files.snapshot(&folder::charter(table)?).await? else { return Ok(None) };
-        Ok(Some((Term(file.summary.generation), codec::decode(&files.label(&file).await?)?)))
-    }
-}
-
 #[derive(Default)]
 pub struct Manager {
-    /// The newest that it has read or written.
+    /// The newest that it has read or made.
     charter: Option<(Term, Charter)>,
+    is_unwritten: bool,
     is_leading: bool,
     /// Calls in a row that each node has not answered.
     misses: BTreeMap<NodeId, usize>,
@@ -110,8 +94,8 @@ impl Manager {
             self.charter = found;
             self.misses.clear();
         } else if misses >= 2 * (1 + place) {
-            let (path, (nodes, failures)) = (folder::charter(table)?, Default::default());
-            let charter = Charter { leader: me, nodes, failures };
+            let path = folder::charter(table)?;
+            let charter = Charter::succeeding(found.map(|(_, it)| it), me);
             let payload = files
                 .payload(&path, &[], Attributes::default())
                 .await?
@@ -137,7 +121,7 @@ impl Manager {
         Ok(())
     }
 
-    /// A pure function of the ring while all is well, so a new leader leaves fragments where they are.
+    /// A pure function of the ring and the charter while all is well, so a new leader leaves fragments where they are.
     fn place(&mut self, crew: &Crew, table: &Table) -> Result<BTreeMap<FragmentId, Contact>> {
         let store = crew.client.store();
         for (_, since) in
@@ -147,8 +131,18 @@ impl Manager {
         }
         self.shunned.retain(|_, since| since.elapsed() < SHUNNED_FOR);
         let nodes = store.ring().rank_for(table.file.path.as_str().as_bytes());
+        let named = table.query().map_or(&[][..], |it| &it.nodes);
+        let allowed =
+            Vec::from_iter(nodes.iter().filter(|it| named.is_empty() || named.contains(&it.id)));
         let place = |(number, fragment): (usize, FragmentId)| {
-            let in_turn = nodes.iter().cycle().skip(number).take(nodes.len());
+            let home = self.charter.as_ref().and_then(|(_, it)| {
+                // To name more nodes moves nothing.
+                it.homes.get(&fragment).or(it.nodes.get(&fragment).filter(|it| named.contains(it)))
+            });
+            let in_turn = (allowed.iter().filter(|it| Some(&it.id) == home))
+                .chain(allowed.iter().cycle().skip(number).take(allowed.len()))
+                .copied()
+                .chain(nodes.iter().cycle().skip(number).take(nodes.len()));
             let badness = |it: &&Contact| {
                 self.shunned.get(&it.id).map(|since| (store.rpc().peers.doubts(it.id), *since))
             };
@@ -213,15 +207,7 @@ impl Manager {
                         .flat_map(|it| &it.failure)
                         .any(|(_, span)| *span > MOVED_AFTER);
                     for account in accounts {
-                        match account.failure {
-                            Some((cause, _)) => {
-                                _ = charter.failures.insert(account.fragment, cause)
-                            }
-                            None if account.is_working => {
-                                _ = charter.failures.remove(&account.fragment)
-                            }
-                            None => {}
-                        }
+                        charter.note(&account, store.rpc().env.now());
                         self.read_to.insert(account.fragment, account.read_to);
                     }
                     has_failed
@@ -231,15 +217,18 @@ impl Manager {
             self.shunned.extend(has_failed.then(|| (node.id, Instant::now())));
             self.ordered.insert(node);
         }
-        charter.failures.retain(|fragment, _| nodes.contains_key(fragment));
-        if charter != written {
+        charter.tidy();
+        // Workers tell of a decision once, so it is kept even if it cannot be written yet.
+        self.is_unwritten |= charter != written;
+        if self.is_unwritten {
             let (files, path, label) =
                 (store.files().impatient(), folder::charter(table)?, codec::encode(&charter));
+            self.charter = Some((term, charter));
             match files
                 .relabel(&path, label, Condition::IfGeneration(term.0), Touch::KeepTime)
                 .await
             {
-                Ok(_) => self.charter = Some((term, charter)),
+                Ok(_) => self.is_unwritten = false,
                 Err(Cause::WrongVersion { .. } | Cause::NotFound) => self.is_leading = false,
                 Err(cause) => return Err(cause.into()),
             }

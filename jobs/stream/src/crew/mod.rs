@@ -5,6 +5,7 @@
 //! table's **managers**. One leads, under a term that it has got by replacing the table's charter,
 //! and tells each node's **worker** which fragments to run. The others watch it, and take over.
 
+mod charter;
 mod manager;
 mod protocol;
 mod warden;
@@ -18,10 +19,13 @@ use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::{
-    manager::Charter,
+    charter::Charter,
     worker::{Gauges, Worker},
 };
-use crate::{Client, bell::Heard, book::Library, folder, fragment::Site, intake::Keepers};
+use crate::{
+    Client, bell::Heard, book::Library, folder, fragment::Site, intake::Keepers,
+    scheduler::Scheduler, steward,
+};
 
 /// Of wardens and managers.
 const TURN: Duration = Duration::from_millis(250);
@@ -33,24 +37,36 @@ struct Crew {
     heard: Arc<Heard>,
     keepers: Arc<Keepers>,
     worker: Arc<Worker>,
+    known: Arc<steward::Known>,
 }
 
-/// Lets this node keep streams, and run and manage fragments, in about `memory_bytes`.
+/// What a node has for streams and their queries.
+#[derive(Debug, Clone, Copy)]
+pub struct Means {
+    pub memory_bytes: usize,
+    pub cores: f64,
+    /// Bytes a second that its fragments read and write, if that is limited.
+    pub bandwidth: Option<u64>,
+}
+
+type Task = AbortOnDropHandle<Option<()>>;
+
+/// Lets this node keep streams, and run and manage fragments.
 pub async fn serve(
     client: &Client,
     supervisor: &Supervisor,
     facilities: Facilities,
-    memory_bytes: usize,
+    means: Means,
 ) -> dunlin_placement::Result<Arc<Worker>> {
-    let library = Library::new(client.store().clone(), memory_bytes);
+    let library = Library::new(client.store().clone(), means.memory_bytes);
+    let keepers = Keepers::serve(client.catalog.clone(), library.clone());
+    let (facilities, scheduler) = (facilities.into(), Scheduler::new(means.cores));
+    let site = Site { client: client.clone(), library, facilities, scheduler };
     let crew = Crew {
         heard: Heard::serve(client.store()).await?,
-        keepers: Keepers::serve(client.catalog.clone(), library.clone()),
-        worker: Worker::serve(Site {
-            client: client.clone(),
-            library,
-            facilities: facilities.into(),
-        }),
+        worker: Worker::serve(site, keepers.clone(), means.bandwidth),
+        keepers,
+        known: Arc::default(),
         client: client.clone(),
     };
     supervisor.keep("streams", crew.clone()).await?;
@@ -59,8 +75,8 @@ pub async fn serve(
 
 impl Actor for Crew {
     type Msg = ();
-    /// The wardens, by name.
-    type State = BTreeMap<String, AbortOnDropHandle<Option<()>>>;
+    /// The wardens by name, and the node's turn as steward.
+    type State = (BTreeMap<String, Task>, Task);
     type Arguments = ();
 
     async fn pre_start(
@@ -70,14 +86,16 @@ impl Actor for Crew {
     ) -> Result<Self::State, ActorProcessingErr> {
         self.heard.stir_all();
         myself.send_after(LOOK_EVERY, || ());
-        Ok(BTreeMap::new())
+        let store = self.client.store();
+        let steward = store.rpc().env.spawn(steward::serve(store.clone(), self.known.clone()));
+        Ok((BTreeMap::new(), AbortOnDropHandle::new(steward)))
     }
 
     async fn handle(
         &self,
         myself: ActorRef<()>,
         (): (),
-        wardens: &mut Self::State,
+        (wardens, _): &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
         let store = self.client.store();
         wardens.retain(|_, warden| !warden.is_finished());

@@ -1,13 +1,13 @@
 //! What managers ask of workers, and of each other.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
-use dunlin_gossip::{Call, Contact, seam::Lane};
+use dunlin_gossip::{Call, Contact, NodeId, seam::Lane};
 use dunlin_placement::{Generation, Version};
 use dunlin_query::stream::ObjectId;
 use serde::{Deserialize, Serialize};
 
-use crate::plan::FragmentId;
+use crate::{fragment::Topic, plan::FragmentId};
 
 /// The generation of the charter that its leader has written.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -32,6 +32,9 @@ pub struct Account {
     pub is_working: bool,
     /// Why it has not worked, and for how long.
     pub failure: Option<(String, Duration)>,
+    pub move_to: Option<NodeId>,
+    /// Since the last account.
+    pub decisions: BTreeMap<Topic, String>,
 }
 
 impl Call for Order {

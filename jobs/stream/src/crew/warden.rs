@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Crew, TURN, manager::Manager};
-use crate::{Result, folder, fragment};
+use crate::{Result, folder, fragment, plan::is_endless};
 
 const TEND_EVERY: Duration = Duration::from_millis(500);
 /// A book that nobody has written for so long is not in use on another node.
@@ -92,6 +92,10 @@ impl Warden {
         let mut garbage = crew.heard.files_in(&folder::of_name(name));
         self.refresh(crew, path).await?;
         let (store, table) = (crew.client.store(), self.table.clone());
+        match table.clone().filter(|it| is_endless(it.kind())) {
+            Some(table) => crew.known.lock().insert(name.into(), table),
+            None => crew.known.lock().remove(name),
+        };
         garbage.retain(|it| folder::is_garbage(it, table.as_deref().map(|it| &**it)));
         let (has_garbage, is_free) =
             (!garbage.is_empty(), self.chore.as_ref().is_none_or(|it| it.is_finished()));
@@ -102,7 +106,7 @@ impl Warden {
         let Some(table) = table else { return Ok(has_garbage) };
         let log = folder::log(&table)?;
         let version = crew.heard.file(&log).map(|it| it.version);
-        if version.is_none() && !matches!(table.kind(), Kind::Stream | Kind::Query) {
+        if version.is_none() && !is_endless(table.kind()) {
             return Ok(has_garbage);
         } else if let Some((stream, version)) = table.stream().zip(version)
             && is_free

@@ -14,7 +14,9 @@ use super::protocol::{Account, Leads, Order, Term, Vouch};
 use crate::{
     Result,
     fragment::{self, Liaison, Site},
+    intake::Keepers,
     plan::FragmentId,
+    steward::{Advise, Report, Sample, Survey},
 };
 
 /// Fragments go on for so long without an order, which outlasts a change of leader.
@@ -29,6 +31,8 @@ struct Running {
     liaison: Arc<Mutex<Liaison>>,
     /// With when it first failed, and when it last did.
     failure: Option<(String, Instant, Instant)>,
+    /// When it was last surveyed, and how long its oldest event had waited then.
+    surveyed: Option<(Instant, Duration)>,
 }
 
 struct Orders {
@@ -44,22 +48,34 @@ pub struct Gauges {
     pub fragment: String,
     pub lag: Duration,
     pub events: u64,
+    pub shed: u64,
     pub is_failing: bool,
 }
 
 pub struct Worker {
     site: Site,
+    keepers: Arc<Keepers>,
+    bandwidth: Option<u64>,
     tables: Mutex<BTreeMap<ObjectId, Orders>>,
     /// When this node last led each table.
     led: Mutex<BTreeMap<ObjectId, Instant>>,
 }
 
 impl Running {
+    /// `None` the first time.
+    fn sample(&mut self) -> Option<Sample> {
+        let mut liaison = self.liaison.lock();
+        let (usage, waited) = (std::mem::take(&mut liaison.usage), liaison.waited());
+        let (then, before) = self.surveyed.replace((Instant::now(), waited))?;
+        Some(Sample { usage, span: then.elapsed(), waited: [before, waited] })
+    }
+
     /// A fragment that has ended starts again only on an order, so two nodes never take turns at one book.
     fn carry_on(&mut self, site: &Site, order: &Order, fragment: FragmentId) {
         self.failure.take_if(|_| self.liaison.lock().is_working);
         if let Some(task) = self.task.take_if(|it| it.is_finished()) {
             self.liaison.lock().is_working = false;
+            self.liaison.lock().waiting_since = None;
             let cause = match task.now_or_never() {
                 // It has been fenced, or its table has changed.
                 Some(Ok(Some(
@@ -90,10 +106,18 @@ impl Running {
 }
 
 impl Worker {
-    pub(super) fn serve(site: Site) -> Arc<Self> {
-        let worker = Arc::new(Self { site, tables: Mutex::default(), led: Mutex::default() });
+    pub(super) fn serve(site: Site, keepers: Arc<Keepers>, bandwidth: Option<u64>) -> Arc<Self> {
+        let worker = Arc::new(Self {
+            site,
+            keepers,
+            bandwidth,
+            tables: Mutex::default(),
+            led: Mutex::default(),
+        });
         let router = &worker.site.library.store.rpc().router;
         router.on(&worker, async |worker: Arc<Self>, order: Order| worker.obey(&order));
+        router.on(&worker, async |worker: Arc<Self>, Survey| worker.report());
+        router.on(&worker, async |worker: Arc<Self>, advise: Advise| worker.heed(advise));
         router.on(&worker, async |worker: Arc<Self>, Leads(table)| {
             worker.led.lock().contains_key(&table)
         });
@@ -127,9 +151,31 @@ impl Worker {
                 read_to: liaison.read_to.clone(),
                 is_working: liaison.is_working,
                 failure,
+                move_to: liaison.advice().and_then(|it| it.move_to.as_ref()).map(|it| it.0),
+                decisions: std::mem::take(&mut liaison.decisions),
             }
         };
         Some(order.fragments.iter().map(account).collect())
+    }
+
+    fn report(&self) -> Report {
+        let mut samples = Vec::new();
+        for (table, orders) in &mut *self.tables.lock() {
+            let all = orders.running.iter_mut();
+            samples.extend(all.filter_map(|(id, it)| Some((*table, *id, it.sample()?))));
+        }
+        Report { cores: self.site.scheduler.cores, bandwidth: self.bandwidth, samples }
+    }
+
+    fn heed(&self, Advise { fragments, sampling }: Advise) {
+        self.keepers.advise(sampling);
+        for (table, fragment, advice) in fragments {
+            if let Some(running) =
+                self.tables.lock().get(&table).and_then(|it| it.running.get(&fragment))
+            {
+                running.liaison.lock().advise(advice);
+            }
+        }
     }
 
     /// Of the queries that `grant` may read.
@@ -146,6 +192,7 @@ impl Worker {
                 fragment: fragment.to_string(),
                 lag: liaison.behind_since.map(|since| since.until(now)).unwrap_or_default(),
                 events: liaison.events,
+                shed: liaison.shed,
                 is_failing: running.failure.is_some(),
             })
         };

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use dunlin_gossip::seam::Timestamp;
 use dunlin_placement::Error as Cause;
 use tokio::{sync::mpsc, time::Instant};
@@ -13,13 +14,25 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Result,
-    book::{Bookmark, Event, Follower, Position, Record, Standing},
+    book::{Bookmark, Event, Follower, Record, Standing},
 };
 
 struct Waiting {
     record: Record,
     came: Instant,
 }
+
+/// Some events of one record.
+pub struct Slice {
+    pub events: Bytes,
+    pub count: usize,
+    /// Of the record.
+    pub offset: u64,
+    pub pushed: Timestamp,
+}
+
+/// With [`Follower::was_level`].
+type Arrival = (Vec<Record>, Option<Instant>);
 
 pub struct Input {
     pub bookmark: Bookmark,
@@ -35,7 +48,12 @@ pub struct Input {
     waiting_bytes: usize,
     /// Where the last settled record that has come ends.
     settled: u64,
-    records: mpsc::Receiver<Result<Vec<Record>>>,
+    records: mpsc::Receiver<Result<Arrival>>,
+    /// One moment by this node's clock and by the writer's, so that ages do not rest on their agreeing.
+    moment: Option<(Instant, Timestamp)>,
+    /// Until then it has held records back, which is no lateness.
+    held_until: Option<Instant>,
+    pub read_bytes: u64,
     _reading: AbortOnDropHandle<()>,
 }
 
@@ -51,7 +69,7 @@ impl Input {
         // A task, so that calls are not left to time out while the fragment computes.
         let reading = tokio::spawn(async move {
             while let Ok(place) = sender.reserve().await {
-                place.send(follower.next().await);
+                place.send(follower.next().await.map(|it| (it, follower.was_level())));
             }
         });
         let (waiting, _reading) = (VecDeque::new(), AbortOnDropHandle::new(reading));
@@ -66,6 +84,9 @@ impl Input {
             waiting_bytes: 0,
             settled: 0,
             records,
+            moment: None,
+            held_until: None,
+            read_bytes: 0,
             _reading,
         }
     }
@@ -76,45 +97,67 @@ impl Input {
             return Poll::Pending;
         }
         let records = std::task::ready!(self.records.poll_recv(context)).ok_or(Cause::NotFound)?;
-        for record in records? {
+        let ((records, was_level), now) = (records?, Instant::now());
+        self.note_holding();
+        if let Some(last) = records.last().filter(|_| was_level.is_some() || self.moment.is_none())
+        {
+            self.moment = Some((was_level.unwrap_or(now), last.header.time));
+        }
+        for record in records {
+            self.read_bytes += record.end - record.offset;
             self.waiting_bytes += (record.end - record.offset) as usize;
             self.settled = if record.header.standing == Standing::Awaiting {
                 self.settled
             } else {
                 record.end
             };
-            self.waiting.push_back(Waiting { record, came: Instant::now() });
+            self.waiting.push_back(Waiting { record, came: now });
         }
         Poll::Ready(Ok(()))
     }
 
-    /// When its next record may be read.
-    pub fn due(&self) -> Option<Instant> {
+    /// Until when its next record is held back, if it is.
+    fn hold(&self) -> Option<Instant> {
         let Waiting { record, came } = self.waiting.front()?;
         let is_held = record.end > self.settled
             && !self.bookmark.is_tentative
             && self.waiting_bytes < self.room;
-        Some(if is_held { *came + self.patience } else { *came })
+        is_held.then(|| *came + self.patience)
     }
 
-    /// Hands `each` up to `most` events of the next record, and returns when that was pushed.
-    pub fn take<T>(
-        &mut self,
-        most: usize,
-        each: impl FnOnce(&bytes::Bytes, &[Event], Position) -> T,
-    ) -> Option<(T, Timestamp)> {
-        let (record, mut events) = (&self.waiting.front()?.record, Vec::new());
+    fn note_holding(&mut self) {
+        self.held_until = self.hold().map(|it| it.min(Instant::now())).or(self.held_until);
+    }
+
+    /// When its next record may be read.
+    pub fn due(&self) -> Option<Instant> {
+        self.hold().or(self.waiting.front().map(|it| it.came))
+    }
+
+    /// Since when its next record has waited for the fragment, read or unread.
+    pub fn waiting_since(&self) -> Option<Instant> {
+        let (Waiting { record, came }, (here, there)) = (self.waiting.front()?, self.moment?);
+        let written = (here + there.until(record.header.time))
+            .checked_sub(record.header.time.until(there))
+            .map_or(*came, |it| it.min(*came));
+        self.hold().or(self.held_until).max(Some(written))
+    }
+
+    /// Up to `most` events of the next record.
+    pub fn take(&mut self, most: usize) -> Option<Slice> {
+        self.note_holding();
+        let record = &self.waiting.front()?.record;
         let (mut rest, cursor) = (&record.events[self.taken_bytes..], &mut self.bookmark.cursor);
-        // After a restart, the bookmark may be in the middle of it.
-        let seen = if self.taken_bytes == 0 {
-            cursor.position.0.saturating_sub(record.start().0)
-        } else {
-            0
-        };
-        events.extend(std::iter::from_fn(|| Event::take(&mut rest)).skip(seen as usize).take(most));
+        if self.taken_bytes == 0 {
+            // After a restart, the bookmark may be in the middle of it.
+            (record.start().0..cursor.position.0).for_each(|_| _ = Event::take(&mut rest));
+        }
+        let start = record.events.len() - rest.len();
+        let count = std::iter::from_fn(|| Event::take(&mut rest)).take(most).count();
         (cursor.position.0, self.taken_bytes) =
-            (cursor.position.0 + events.len() as u64, record.events.len() - rest.len());
-        let taken = (each(&record.events, &events, self.bookmark.began), record.header.pushed);
+            (cursor.position.0 + count as u64, record.events.len() - rest.len());
+        let events = record.events.slice(start..self.taken_bytes);
+        let taken = Slice { events, count, offset: record.offset, pushed: record.header.pushed };
         self.bookmark.is_tentative |=
             record.header.standing == Standing::Tentative || record.end > self.settled;
         if rest.is_empty() {

@@ -1,24 +1,31 @@
 //! The work that never ends: a part of a query's stage, the book of a dataframe's changes, or the
 //! following of a file. Each goes on from what its book says, wherever it is started.
 
+mod branch;
+mod debt;
 mod inflow;
 mod input;
+mod liaison;
 mod mirror;
+mod part;
+mod score;
 mod stage;
+mod throttle;
 
 use std::sync::Arc;
 
-use dunlin_gossip::seam::Timestamp;
 use dunlin_query::{
     Facilities, Table,
     stream::{Body, ObjectId},
 };
 use parking_lot::Mutex;
 
+pub use self::liaison::{ADVICE_LASTS, Advice, Liaison, Topic, Usage};
 use crate::{
     Client, Result,
     book::Library,
     plan::{FragmentId, Plan},
+    scheduler::Scheduler,
 };
 
 /// What a node gives its fragments.
@@ -27,22 +34,7 @@ pub struct Site {
     pub client: Client,
     pub library: Library,
     pub facilities: Arc<Facilities>,
-}
-
-/// What passes between a running fragment and its manager.
-#[derive(Default)]
-pub struct Liaison {
-    pub table: Option<Arc<Table>>,
-    /// When the oldest event was pushed that it has come by and not committed.
-    pub behind_since: Option<Timestamp>,
-    /// That it has written.
-    pub events: u64,
-    /// The offsets that it has committed, in each book that it reads.
-    pub read_to: Vec<u64>,
-    /// Its own book is no longer needed before this offset.
-    pub trim_to: u64,
-    /// Whether it has got as far as its first record.
-    pub is_working: bool,
+    pub scheduler: Arc<Scheduler>,
 }
 
 /// Those of `table`. A dataframe's runs only while it is followed.
@@ -67,6 +59,7 @@ pub async fn run(
         return Ok(());
     };
     liaison.lock().table = Some(table.clone());
+    liaison.lock().fragment = fragment;
     match &table.body {
         Body::Query(_) => stage::run(site, table, fragment, liaison).await,
         Body::Stream(_) => inflow::run(site, table, liaison).await,

@@ -14,12 +14,14 @@ use tokio::{
 
 use super::{
     Ledger,
-    protocol::{Push, Submit, Verdict},
+    protocol::{Push, Receipt, Submit, Verdict},
+    sieve::{Sieve, SieveId},
 };
 use crate::{
     Result,
     book::{Book, Library},
     folder,
+    fragment::ADVICE_LASTS,
     history::History,
 };
 
@@ -28,6 +30,8 @@ const MAX_WAITING_BYTES: usize = 16 << 20;
 /// Of the pushes in one record, unless one is larger.
 const PUSHED_BYTES: usize = 2 << 20;
 const FORGET_EVERY: Duration = Duration::from_secs(60);
+/// In case a statement has not got as far as fencing the book.
+const SIEVE_LASTS: Duration = Duration::from_secs(10);
 
 type Waiting = (Push, oneshot::Sender<Result<Verdict, Cause>>);
 
@@ -35,6 +39,8 @@ pub struct Keepers {
     catalog: Arc<Catalog>,
     library: Library,
     all: Mutex<BTreeMap<ObjectId, Arc<Keeper>>>,
+    /// The steward's last word on which streams are sampled.
+    sampling: Mutex<(Vec<(ObjectId, f64)>, Instant)>,
 }
 
 #[derive(Default)]
@@ -51,20 +57,66 @@ struct Open {
     history: History,
     /// A moment, by both clocks, and where the log ended then.
     noted: (Instant, Timestamp, u64),
+    /// Once a proxy has pushed.
+    edge: Option<Edge>,
+}
+
+struct Edge {
+    sieve: Sieve,
+    id: SieveId,
+    text: String,
+    made: Instant,
 }
 
 impl Open {
+    /// Decides what its proxies are to do.
+    async fn direct(&mut self, catalog: &Catalog, sampling: Option<f64>) -> Result<()> {
+        self.edge.take_if(|it| it.made.elapsed() > SIEVE_LASTS);
+        let edge = match &mut self.edge {
+            Some(edge) => edge,
+            none => {
+                let (sieve, text) = Sieve::of(catalog, &self.table).await?;
+                none.insert(Edge { id: sieve.id(), sieve, text, made: Instant::now() })
+            }
+        };
+        let sampling = sampling.map(|it| {
+            format!(
+                "; they sample about {:.0}%, since every reader sheds",
+                10.0 * (10.0 * it).round()
+            )
+        });
+        let decision = edge.text.clone() + &sampling.unwrap_or_default();
+        if self.ledger.edge.decision.as_ref() != Some(&decision) {
+            tracing::info!(stream = self.table.name, "{decision}");
+            self.ledger.edge.decision = Some(decision);
+        }
+        Ok(())
+    }
+
     async fn commit(&mut self) -> Result<()> {
         self.ledger.store(&mut self.book.header);
         self.book.commit().await
     }
 
-    async fn take(&mut self, pushes: &[Waiting]) -> Result<Vec<Verdict>> {
+    async fn take(&mut self, all: &Keepers, pushes: &[Waiting]) -> Result<Vec<Verdict>> {
+        let sampling = all.sampling_of(self.table.id);
+        if pushes.iter().any(|(it, _)| it.sieve.is_some()) {
+            self.direct(&all.catalog, sampling).await?;
+        }
         let (version, before, mut verdicts) =
             (self.book.version, self.book.header.position, Vec::new());
         for (push, _) in pushes {
             let had_awaited = !self.ledger.sources.awaited.is_empty();
-            verdicts.push(self.ledger.take(&mut self.book, &self.table, push).await?);
+            if let Some(edge) =
+                self.edge.as_ref().filter(|it| push.sieve.is_some_and(|own| own != it.id))
+            {
+                verdicts.push(Verdict::SiftAgain(edge.sieve.clone()));
+                continue;
+            }
+            verdicts.push(match self.ledger.take(&mut self.book, &self.table, push).await? {
+                Verdict::Landed(receipt) => Verdict::Landed(Receipt { sampling, ..receipt }),
+                other => other,
+            });
             // A record shows only how things stand at its end, and the next push may begin a round.
             let has_settled = had_awaited && self.ledger.sources.awaited.is_empty();
             if has_settled || self.book.pending_bytes() > 2 * PUSHED_BYTES {
@@ -103,7 +155,8 @@ impl Open {
 
 impl Keepers {
     pub fn serve(catalog: Arc<Catalog>, library: Library) -> Arc<Self> {
-        let keepers = Arc::new(Self { catalog, library, all: Mutex::default() });
+        let sampling = Mutex::new((Vec::new(), Instant::now()));
+        let keepers = Arc::new(Self { catalog, library, all: Mutex::default(), sampling });
         keepers.library.store.rpc().router.on(
             &keepers,
             async |all: Arc<Self>, Submit(epoch, push)| {
@@ -115,6 +168,15 @@ impl Keepers {
             },
         );
         keepers
+    }
+
+    pub fn advise(&self, sampling: Vec<(ObjectId, f64)>) {
+        *self.sampling.lock() = (sampling, Instant::now());
+    }
+
+    fn sampling_of(&self, stream: ObjectId) -> Option<f64> {
+        let (rates, given) = &*self.sampling.lock();
+        rates.iter().find(|it| it.0 == stream && given.elapsed() < ADVICE_LASTS).map(|it| it.1)
     }
 
     fn keeper(&self, id: ObjectId) -> Arc<Keeper> {
@@ -134,6 +196,7 @@ impl Keepers {
             book,
             history: History::default(),
             noted,
+            edge: None,
         }))
     }
 
@@ -186,7 +249,7 @@ impl Keepers {
             let Some(mut open) = held.take() else {
                 return Ok(vec![Verdict::Dropped; pushes.len()]);
             };
-            let (version, verdicts) = (open.book.version, open.take(pushes).await);
+            let (version, verdicts) = (open.book.version, open.take(self, pushes).await);
             has_written |= open.book.version != version;
             match verdicts {
                 Ok(verdicts) => {

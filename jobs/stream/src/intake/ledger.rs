@@ -9,11 +9,13 @@ use dunlin_query::{
     Table,
     stream::{EventKind, Stream},
 };
+use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use super::{
     events::{kind_of, numbered_id, stream_of},
     protocol::{Push, Receipt, Refusal, Verdict},
+    proxy::Gap,
     sources::Sources,
 };
 use crate::{
@@ -30,6 +32,8 @@ const TO_FORGET: u8 = b'j';
 const TO_EXPIRE: u8 = b'x';
 pub const MAX_NAMED_REFUSALS: usize = 10;
 const AT_ONCE: usize = 8192;
+const MAX_PREFETCHED: usize = 1024;
+const PREFETCHERS: usize = 8;
 
 #[derive(Serialize, Deserialize)]
 struct LastPush {
@@ -44,10 +48,19 @@ impl LastPush {
     }
 }
 
+/// What a stream's proxies have left out, and what they have last been told.
+#[derive(Default, Clone, Serialize, Deserialize)]
+pub struct Edge {
+    pub filtered: u64,
+    pub sampled: u64,
+    pub decision: Option<String>,
+}
+
 /// What a stream's header has of its own.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Ledger {
     pub sources: Sources,
+    pub edge: Edge,
     /// Events before this time have expired, or are about to.
     horizon: Option<i64>,
     /// Where the last walks ended, since the deleted keys before would have to be passed again.
@@ -64,6 +77,24 @@ fn time_of(table: &Table, stream: &Stream, row: &[u8]) -> Result<i64> {
     let time =
         row::decode(types, &[], [row::content(row).0].into_iter())?.pop().ok_or_else(garbled)?;
     Ok(row::converted(&time, &DataType::Int64)?.to_data().buffer::<i64>(0)[0])
+}
+
+/// Reads the blocks that revisions will need, several at once.
+async fn prefetch(book: &Book, events: &[u8]) -> Result<()> {
+    let revisions = Event::all(events).filter(|it| kind_of(it) != EventKind::Insert);
+    let mut ids = Vec::from_iter(revisions.map(|it| it.id).take(MAX_PREFETCHED));
+    ids.sort_unstable();
+    let mut readers = Vec::new();
+    // Neighbours go to one reader, which then finds their block in the cache.
+    for ids in ids.chunks(ids.len().div_ceil(PREFETCHERS).max(2)).filter(|it| it.len() > 1) {
+        readers.push(async move {
+            for id in ids {
+                book.get(id).await?;
+            }
+            Result::<()>::Ok(())
+        });
+    }
+    try_join_all(readers).await.map(drop)
 }
 
 impl Ledger {
@@ -123,24 +154,43 @@ impl Ledger {
     }
 
     async fn revise(
-        &self,
+        &mut self,
         book: &mut Book,
         table: &Table,
         events: &[u8],
         times: &mut Vec<i64>,
     ) -> Result<Receipt> {
         let (stream, mut receipt) = (stream_of(table)?, Receipt::default());
-        for (number, event) in Event::all(events).enumerate() {
-            let (kind, time) = (kind_of(&event), number_in(event.old)?);
+        prefetch(book, events).await?;
+        let (weight, mut next) = (|it: &Event| Gap::of(it).map_or(1, Gap::events), 0);
+        for event in Event::all(events) {
+            let (mut kind, time, number) = (kind_of(&event), number_in(event.old)?, next);
+            next += weight(&event);
+            if let Some(Gap { filtered, sampled }) = Gap::of(&event) {
+                receipt.filtered += u64::from(filtered);
+                receipt.sampled += u64::from(sampled);
+                times.push(time);
+                continue;
+            }
             // A revision is small, and the old row that its event carries may not be.
             if kind != EventKind::Insert && number > 0 && book.pending_bytes() > 4 * RECORD_BYTES {
-                receipt.left = Event::all(events).count() - number;
+                receipt.left = Event::all(events).map(|it| weight(&it)).sum::<usize>() - number;
                 break;
             }
             let numbered =
                 event.id.is_empty().then(|| numbered_id(book.header.position.0 as i64 + 1));
             let id = numbered.as_deref().unwrap_or(event.id);
             let old = if numbered.is_some() { None } else { book.get(id).await? };
+            // Its insert may have been left out.
+            let has_gaps =
+                self.edge.filtered + self.edge.sampled + receipt.filtered + receipt.sampled > 0;
+            if has_gaps && old.is_none() && !stream.key.is_empty() {
+                if kind == EventKind::Delete {
+                    receipt.filtered += 1;
+                    continue;
+                }
+                kind = EventKind::Insert;
+            }
             let refusal = match (kind, &old) {
                 (EventKind::Insert, Some(old)) if row::content(old).0 == event.new => {
                     receipt.repeats += 1;
@@ -169,6 +219,8 @@ impl Ledger {
             times.extend((kind == EventKind::Insert).then_some(time));
             receipt.stored += 1;
         }
+        self.edge.filtered += receipt.filtered;
+        self.edge.sampled += receipt.sampled;
         Ok(Receipt { position: book.header.position, ..receipt })
     }
 

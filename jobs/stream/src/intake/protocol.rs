@@ -8,6 +8,7 @@ use dunlin_placement::{Epoch, Routed};
 use dunlin_query::stream::ObjectId;
 use serde::{Deserialize, Serialize};
 
+use super::sieve::{Sieve, SieveId};
 use crate::book::Position;
 
 /// Names a pusher, whose pushes cover one span after another.
@@ -27,6 +28,8 @@ pub struct Push {
     pub has_more: bool,
     /// See [`super::Events`].
     pub events: Bytes,
+    /// Of a proxy.
+    pub sieve: Option<SieveId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,13 +51,19 @@ pub struct Receipt {
     pub position: Position,
     /// Its last events, which were too much for one record and are to be sent again.
     pub left: usize,
+    /// That a proxy has left out, and the share that it is to send from now on.
+    pub filtered: u64,
+    pub sampled: u64,
+    pub sampling: Option<f64>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Verdict {
     Landed(Receipt),
     /// Other pushes have covered the pusher's spans up to there, and this one has changed nothing.
     Covered(u64),
+    /// Nothing has changed, and the proxy is to use this.
+    SiftAgain(Sieve),
     Dropped,
 }
 

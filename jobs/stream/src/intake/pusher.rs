@@ -10,7 +10,9 @@ use super::{
     Events,
     events::{kind_of, stream_of},
     ledger::MAX_NAMED_REFUSALS,
-    protocol::{Push, PusherId, Refusal, Submit, Verdict},
+    protocol::{Push, PusherId, Receipt, Refusal, Submit, Verdict},
+    proxy::Proxy,
+    sieve::Sieve,
 };
 use crate::{
     Result,
@@ -23,6 +25,8 @@ const PART_BYTES: usize = 1 << 20;
 /// A file's lines go in one call, so that they land with the offset that they end at.
 const MAX_WHOLE_BYTES: usize = 3 << 20;
 const MAX_SOURCE_BYTES: usize = 128;
+/// Of one part.
+const MAX_SIFTINGS: usize = 20;
 /// Of a pusher with no name, whose only retries are its own.
 const BRIEFLY: Duration = Duration::from_secs(3600);
 
@@ -33,6 +37,9 @@ pub struct Pushed {
     /// They had been stored before.
     pub repeats: u64,
     pub refused: u64,
+    /// That a proxy has left out: those that no query needs, and the others.
+    pub filtered: u64,
+    pub sampled: u64,
     /// Each with its line.
     pub first_refused: Vec<(u64, String)>,
     /// Where the stream ended after them.
@@ -44,6 +51,8 @@ impl Pushed {
         (self.stored, self.repeats) = (self.stored + later.stored, self.repeats + later.repeats);
         (self.refused, self.position) =
             (self.refused + later.refused, self.position.max(later.position));
+        self.filtered += later.filtered;
+        self.sampled += later.sampled;
         self.first_refused.extend(later.first_refused);
         self.first_refused.truncate(MAX_NAMED_REFUSALS);
     }
@@ -68,6 +77,7 @@ pub struct Pusher {
     /// How many events it has been given, and how many the stream is known to have had of it.
     given: u64,
     covered: u64,
+    proxy: Option<Proxy>,
 }
 
 impl Pusher {
@@ -101,7 +111,28 @@ impl Pusher {
             blake3::Hasher::new().update(&name).finalize_xof().fill(&mut id);
             remembered_for = store.ring().settings.id_retention;
         }
-        Ok(Self { store, table, source, id: PusherId(id), remembered_for, given: 0, covered: 0 })
+        Ok(Self {
+            store,
+            table,
+            source,
+            id: PusherId(id),
+            remembered_for,
+            given: 0,
+            covered: 0,
+            proxy: None,
+        })
+    }
+
+    pub async fn at_the_edge(mut self) -> Result<Self> {
+        if !stream_of(&self.table)?.allows_edge {
+            let cause = "it was not created WITH (edge = true), and so must get every event";
+            return Err(cause.to_owned().into());
+        }
+        self.proxy = Some(Proxy::new(&self.store, &self.table, &Sieve::default())?);
+        // It asks for the sieve with nothing, so as not to send its first events twice.
+        let source = self.source.take();
+        self.sift_and_send(0..0, Bytes::new(), true).await?;
+        Ok(Self { source, ..self })
     }
 
     pub(crate) fn remembered_for_ever(self) -> Self {
@@ -118,12 +149,36 @@ impl Pusher {
             source: self.source.clone(),
             has_more,
             events,
+            sieve: self.proxy.as_ref().map(|it| it.sieve),
         };
         let (files, log) = (self.store.files(), folder::log(&self.table)?);
         match files.delegate(&log, |epoch| Submit(epoch, push.clone())).await?.0 {
             Verdict::Dropped => Err(Cause::NotFound.into()),
             verdict => Ok(verdict),
         }
+    }
+
+    async fn sift_and_send(
+        &mut self,
+        span: Range<u64>,
+        events: Bytes,
+        has_more: bool,
+    ) -> Result<Verdict> {
+        for _ in 0..MAX_SIFTINGS {
+            let sifted = self.proxy.as_ref().map(|it| it.sift(&events, span.start)).transpose()?;
+            let verdict =
+                self.send(span.clone(), sifted.unwrap_or(events.clone()), has_more).await?;
+            match (&verdict, &mut self.proxy) {
+                (Verdict::SiftAgain(sieve), Some(proxy)) => {
+                    *proxy = Proxy::new(&self.store, &self.table, sieve)?;
+                    continue;
+                }
+                (Verdict::Landed(it), Some(proxy)) => proxy.sampling = it.sampling.unwrap_or(1.0),
+                _ => {}
+            }
+            return Ok(verdict);
+        }
+        Err(Cause::Unknown("the stream's queries keep changing".into()).into())
     }
 
     fn cause(&self, events: &Events, number: usize, refusal: Refusal) -> Result<String> {
@@ -157,7 +212,7 @@ impl Pusher {
     pub async fn push(&mut self, events: &Events, has_more: bool) -> Result<Pushed> {
         let (mut pushed, mut first) = (Pushed::default(), 0);
         if events.is_empty() && self.source.is_some() && !has_more {
-            self.send(0..0, Bytes::new(), false).await?;
+            self.sift_and_send(0..0, Bytes::new(), false).await?;
         }
         while first < events.len() {
             let known = (self.covered.saturating_sub(self.given) as usize).min(events.len());
@@ -168,8 +223,9 @@ impl Pusher {
             let room = events.slice(0, first).len() + PART_BYTES;
             let end = events.ends.partition_point(|(end, _)| *end <= room).max(first + 1);
             let span = self.given + first as u64..self.given + end as u64;
-            let verdict =
-                self.send(span, events.slice(first, end), has_more || end < events.len()).await;
+            let verdict = self
+                .sift_and_send(span, events.slice(first, end), has_more || end < events.len())
+                .await;
             match verdict.map_err(|error| match error {
                 Error::Swarm(Cause::Unavailable(cause)) if pushed.stored > 0 => {
                     Cause::Unknown(cause).into()
@@ -185,14 +241,22 @@ impl Pusher {
                     };
                     let first_refused =
                         receipt.first_refused.iter().map(cause).collect::<Result<_>>()?;
-                    let (stored, repeats, refused, position) =
-                        (receipt.stored, receipt.repeats, receipt.refused, receipt.position);
-                    pushed.add(Pushed { stored, repeats, refused, first_refused, position });
+                    let Receipt { stored, repeats, refused, filtered, sampled, position, .. } =
+                        receipt;
+                    pushed.add(Pushed {
+                        stored,
+                        repeats,
+                        refused,
+                        filtered,
+                        sampled,
+                        first_refused,
+                        position,
+                    });
                     first = end - receipt.left;
                     self.covered = self.given + first as u64;
                 }
                 Verdict::Covered(covered) => self.covered = covered,
-                Verdict::Dropped => {}
+                Verdict::SiftAgain(_) | Verdict::Dropped => {}
             }
         }
         self.given += events.len() as u64;
@@ -206,7 +270,7 @@ impl Pusher {
         Ok(match self.send(span.clone(), bytes.into(), false).await? {
             Verdict::Landed(receipt) => (span.end, receipt.refused),
             Verdict::Covered(end) => (end, 0),
-            Verdict::Dropped => (span.start, 0),
+            Verdict::SiftAgain(_) | Verdict::Dropped => (span.start, 0),
         })
     }
 

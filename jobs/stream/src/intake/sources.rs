@@ -99,6 +99,8 @@ mod tests {
             retention: None,
             history: None,
             inflow: None,
+            allows_edge: false,
+            min_sample: 1.0,
         }
     }
 

@@ -13,7 +13,7 @@ use dunlin_gossip::codec;
 use dunlin_query::stream::{Evaluator, batch_of, cells, decode_schema};
 use serde::{Deserialize, Serialize};
 
-use super::{Deltas, Operator, PAGE, Share, Steps, Tag};
+use super::{Deltas, Operator, PAGE, Share, Steps, Tag, side::Side};
 use crate::{
     Result,
     book::{Book, Entry, RECORD_BYTES, garbled, number_in, past, sortable},
@@ -50,6 +50,8 @@ pub struct Joining {
     types: [Vec<DataType>; 2],
     filter: Option<Steps>,
     agenda: Agenda,
+    sides: [Side; 2],
+    decision: Option<String>,
 }
 
 impl Probe {
@@ -90,12 +92,13 @@ impl Joining {
             .filter
             .clone()
             .map(|it| Steps::new(&[Step::Filter(it)], &row::schema_of(types.concat()), evaluator));
-        let agenda = if book.header.own.is_empty() {
-            Agenda::default()
+        let (agenda, bytes): (Agenda, [u64; 2]) = if book.header.own.is_empty() {
+            Default::default()
         } else {
             codec::decode(&book.header.own)?
         };
-        Ok(Self { join, share, types, filter: filter.transpose()?, agenda })
+        let sides = [0, 1].map(|it| Side::new(SIDES[it], bytes[it]));
+        Ok(Self { join, share, types, filter: filter.transpose()?, agenda, sides, decision: None })
     }
 
     /// Which of some candidates pass the filter. Each is with its probe's place in the agenda.
@@ -144,7 +147,7 @@ impl Joining {
         }
     }
 
-    async fn pair(&self, book: &mut Book, probe: &Probe, (key, value): &Entry) -> Result<()> {
+    async fn pair(&mut self, book: &mut Book, probe: &Probe, (key, value): &Entry) -> Result<()> {
         let (other, own_key, cells) = (1 - probe.side, probe.entry_key(), &value[COUNT_BYTES..]);
         if self.join.yields_pairs {
             let mut sides = [(&own_key[..], &probe.cells[..]), (key, cells)];
@@ -158,7 +161,7 @@ impl Joining {
             // An earlier probe of this page may have changed it.
             let before = number_in(&book.get(key).await?.ok_or_else(garbled)?)?;
             let after = before + if probe.is_added { 1 } else { -1 };
-            book.put(key, &[&sortable(after)[..], cells].concat());
+            self.sides[other].update(book, key, &[&sortable(after)[..], cells].concat());
             if (before > 0) != (after > 0) {
                 self.yield_alone(book, (key, cells), other, before > 0, false);
                 self.yield_alone(book, (key, cells), other, after > 0, true);
@@ -181,7 +184,7 @@ impl Joining {
             );
             let page;
             (page, probe.next) = if probe.can_match {
-                book.leaf(&from, &to, room).await?
+                self.sides[1 - probe.side].leaf(book, (&from, &to), room).await?
             } else {
                 Default::default()
             };
@@ -237,6 +240,11 @@ impl Operator for Joining {
     }
 
     async fn work(&mut self, book: &mut Book) -> Result<()> {
+        for (side, name) in self.sides.iter_mut().zip(["left", "right"]) {
+            if let Some(way) = side.review(book).await? {
+                self.decision = Some(format!("searches the join's {name} side {way}"));
+            }
+        }
         let (found, ended) = self.search(book).await?;
         let passes = self.passing(book, &found)?;
         let matches = found.into_iter().zip(passes).filter_map(|(it, passes)| passes.then_some(it));
@@ -259,19 +267,22 @@ impl Operator for Joining {
                 probe.matches > 0,
                 probe.is_added,
             );
+            let value = [&sortable(probe.matches)[..], &probe.cells].concat();
             match (probe.can_match, probe.is_added) {
-                (true, true) => {
-                    book.put(&key, &[&sortable(probe.matches)[..], &probe.cells].concat())
-                }
-                (true, false) => book.delete(&key),
+                (true, true) => self.sides[probe.side].insert(book, &key, &value),
+                (true, false) => self.sides[probe.side].remove(book, &key, &value),
                 (false, _) => {}
             }
         }
         Ok(())
     }
 
+    fn decision(&mut self) -> Option<String> {
+        self.decision.take()
+    }
+
     async fn close(&mut self, book: &mut Book) -> Result<()> {
-        book.header.own = codec::encode(&self.agenda);
+        book.header.own = codec::encode(&(&self.agenda, self.sides.each_ref().map(|it| it.bytes)));
         Ok(())
     }
 }

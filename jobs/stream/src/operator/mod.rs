@@ -8,8 +8,10 @@
 mod accumulator;
 mod aggregate;
 mod exact;
+mod filters;
 mod join;
 mod session;
+mod side;
 mod sink;
 mod steps;
 
@@ -18,7 +20,10 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use dunlin_query::stream::{Edition, Evaluator};
 
-pub use self::{sink::Sink, steps::Steps};
+pub use self::{
+    sink::Sink,
+    steps::{SLICE_ROWS, Steps, evaluate},
+};
 use crate::{Result, book::Book, plan, row::Columns};
 
 /// Entries that an operator reads at a time.
@@ -72,6 +77,11 @@ pub trait Operator: Send {
     /// Writes some of that.
     async fn work(&mut self, _book: &mut Book) -> Result<()> {
         Ok(())
+    }
+
+    /// What it has decided about its own way of working since it was last asked.
+    fn decision(&mut self) -> Option<String> {
+        None
     }
 
     /// About what it will add to the record in [`Operator::close`].

@@ -16,7 +16,10 @@ use serde::{Deserialize, Serialize};
 use super::{Deltas, Operator, PAGE};
 use crate::{
     Result,
-    book::{Book, Event, Header, Marks, Position, RECORD_BYTES, Standing, past, record_key, space},
+    book::{
+        Book, Bookmark, Event, Header, Marks, Position, RECORD_BYTES, Standing, past, record_key,
+        space,
+    },
     row::{self, Columns, MAX_ROW_BYTES},
 };
 
@@ -84,7 +87,7 @@ impl Sink {
         let (old, new) = (book.get(key).await?, cells.map(|it| (it, self.layout)));
         if old.as_deref().map(row::content) == new {
             return Ok(());
-        } else if book.header.inputs.iter().any(|it| it.is_tentative) {
+        } else if book.header.inputs.iter().any(Bookmark::lacks_events) {
             self.state.stable.get_or_insert(book.header.position);
         }
         let note = [&[UNCONFIRMED], key].concat();

@@ -13,7 +13,7 @@ use arrow::{
 use datafusion::physical_expr::PhysicalExpr;
 use dunlin_query::stream::{Evaluator, batch_of};
 
-use super::{Deltas, Tag};
+use super::{Deltas, Tag, filters::Filters};
 use crate::{
     Result,
     book::Faults,
@@ -21,10 +21,10 @@ use crate::{
     row::schema_of,
 };
 
-const SLICE_ROWS: usize = 4096;
+pub const SLICE_ROWS: usize = 4096;
 
 enum Step {
-    Filter(Arc<dyn PhysicalExpr>),
+    Filters(Filters),
     Project(Vec<Arc<dyn PhysicalExpr>>),
     Unnest { column: usize, padding: Padding },
 }
@@ -37,7 +37,7 @@ pub struct Steps {
 }
 
 impl Deltas {
-    fn pick(&self, rows: Vec<u32>) -> Result<Self> {
+    pub(super) fn pick(&self, rows: Vec<u32>) -> Result<Self> {
         let tags: Vec<_> = rows.iter().map(|it| self.tags[*it as usize].clone()).collect();
         Ok(Self {
             rows: batch_of(
@@ -53,7 +53,7 @@ impl Deltas {
     }
 }
 
-fn evaluate(expr: &Arc<dyn PhysicalExpr>, rows: &RecordBatch) -> Result<ArrayRef> {
+pub fn evaluate(expr: &Arc<dyn PhysicalExpr>, rows: &RecordBatch) -> Result<ArrayRef> {
     Ok(expr.evaluate(rows)?.into_array(rows.num_rows())?)
 }
 
@@ -89,30 +89,35 @@ fn unnest(deltas: &Deltas, column: usize, padding: Padding) -> Result<Deltas> {
 
 impl Steps {
     pub fn new(steps: &[plan::Step], columns: &Schema, evaluator: &Arc<Evaluator>) -> Result<Self> {
-        let mut types = crate::row::types_of(columns);
-        let step = |step: &plan::Step| {
+        let (mut types, mut all) = (crate::row::types_of(columns), Vec::new());
+        for step in steps {
             let input = schema_of(types.clone());
-            Ok(match step {
-                plan::Step::Filter(expr) => Step::Filter(evaluator.decode(expr, &input)?),
+            match step {
+                plan::Step::Filter(filter) => {
+                    let mut filters = match all.pop_if(|it| matches!(it, Step::Filters(_))) {
+                        Some(Step::Filters(before)) => before,
+                        _ => Filters::default(),
+                    };
+                    filters.push(evaluator.decode(&filter.expr, &input)?, filter.text.clone());
+                    all.push(Step::Filters(filters));
+                }
                 plan::Step::Project(exprs) => {
-                    let exprs = exprs
-                        .iter()
-                        .map(|it| evaluator.decode(it, &input))
-                        .collect::<Result<Vec<_>>>()?;
+                    let exprs = exprs.iter().map(|it| evaluator.decode(it, &input));
+                    let exprs = exprs.collect::<Result<Vec<_>>>()?;
                     types =
                         exprs.iter().map(|it| it.data_type(&input)).collect::<Result<_, _>>()?;
-                    Step::Project(exprs)
+                    all.push(Step::Project(exprs));
                 }
                 &plan::Step::Unnest { column, padding } => {
                     if let DataType::List(item) = types[column].clone() {
                         types[column] = item.data_type().clone();
                     }
-                    Step::Unnest { column, padding }
+                    all.push(Step::Unnest { column, padding });
                 }
-            })
-        };
+            }
+        }
         Ok(Self {
-            steps: steps.iter().map(step).collect::<Result<_>>()?,
+            steps: all,
             evaluator: evaluator.clone(),
             slice_rows: if steps.iter().any(|it| matches!(it, plan::Step::Unnest { .. })) {
                 1
@@ -125,7 +130,7 @@ impl Steps {
     /// `None` if no row is left.
     fn try_all(&mut self, mut deltas: Deltas) -> Result<Option<Deltas>> {
         let mut fan = 1_usize;
-        for step in &self.steps {
+        for step in &mut self.steps {
             deltas = match step {
                 Step::Unnest { column, padding } => {
                     let items = unnest(&deltas, *column, *padding)?;
@@ -138,12 +143,7 @@ impl Steps {
                         exprs.iter().map(|it| evaluate(it, &deltas.rows)).collect::<Result<_>>()?;
                     Deltas { rows: batch_of(columns, deltas.tags.len())?, ..deltas }
                 }
-                Step::Filter(expr) => {
-                    let verdicts = evaluate(expr, &deltas.rows)?;
-                    let kept = (0..).zip(verdicts.as_boolean()).filter(|(_, it)| *it == Some(true));
-                    let kept: Vec<_> = kept.map(|(row, _)| row).collect();
-                    if kept.len() == deltas.tags.len() { deltas } else { deltas.pick(kept)? }
-                }
+                Step::Filters(filters) => filters.apply(deltas)?,
             };
             if deltas.tags.is_empty() {
                 return Ok(None);
@@ -164,6 +164,14 @@ impl Steps {
             }
         }
         Ok(())
+    }
+
+    /// What it has decided, if anything.
+    pub fn review(&mut self) -> Option<String> {
+        self.steps.iter_mut().find_map(|it| match it {
+            Step::Filters(filters) => filters.review(),
+            _ => None,
+        })
     }
 
     pub fn slice_rows(&self) -> usize {

@@ -7,7 +7,9 @@ use bytes::Bytes;
 use datafusion::{
     common::{DFSchema, JoinType, NullEquality, ScalarValue, tree_node::TreeNode},
     execution::SessionState,
-    logical_expr::{self as logical, Expr, ExprSchemable, LogicalPlan, cast},
+    logical_expr::{
+        self as logical, Expr, ExprSchemable, LogicalPlan, cast, utils::split_conjunction,
+    },
     physical_expr::{PhysicalExpr, create_physical_expr, expressions::Column},
 };
 use dunlin_gossip::codec;
@@ -20,7 +22,7 @@ use dunlin_query::{
 };
 
 use super::{
-    Branch, Join, Operator, Origin, Padding, Plan, Stage, Step, band::band, calls::call,
+    Branch, Filter, Join, Operator, Origin, Padding, Plan, Stage, Step, band::band, calls::call,
     is_endless, prepare::prepare, refusal,
 };
 use crate::{
@@ -33,6 +35,7 @@ use crate::{
 const MAX_STAGES: usize = 32;
 /// That one fragment reads.
 const MAX_INPUTS: usize = 256;
+const MAX_SHOWN_CHARS: usize = 60;
 
 /// The rows of a plan, on their way to the next operator.
 #[derive(Default)]
@@ -64,6 +67,23 @@ impl Flow {
         self.branches.iter_mut().for_each(|it| it.steps.push(step.clone()));
         self
     }
+
+    /// Its last step has made `schema`, whose names a score may use.
+    fn naming(mut self, schema: &DFSchema) -> Result<Self> {
+        for Branch { origin, steps, named, .. } in &mut self.branches {
+            if matches!(origin, Origin::Table { .. })
+                && !steps.iter().any(|it| matches!(it, Step::Unnest { .. }))
+            {
+                named.push((steps.len() - 1, encode_schema(schema.inner())?));
+            }
+        }
+        Ok(self)
+    }
+}
+
+fn calls_users(expr: &Expr) -> Result<bool> {
+    Ok(expr
+        .exists(|it| Ok(matches!(it, Expr::ScalarFunction(call) if has_user_code(&call.func))))?)
 }
 
 impl Compiler<'_> {
@@ -72,10 +92,16 @@ impl Compiler<'_> {
     }
 
     fn encode(&self, expr: &Expr, schema: &DFSchema, flow: &mut Flow) -> Result<Bytes> {
-        let is_users =
-            |it: &Expr| Ok(matches!(it, Expr::ScalarFunction(call) if has_user_code(&call.func)));
-        flow.is_costly |= expr.exists(is_users)?;
+        flow.is_costly |= calls_users(expr)?;
         encode_expr(&self.physical(expr, schema)?)
+    }
+
+    fn filter(&self, test: &Expr, schema: &DFSchema, flow: &mut Flow) -> Result<Filter> {
+        Ok(Filter {
+            expr: self.encode(&typed(test.clone(), &DataType::Boolean, schema)?, schema, flow)?,
+            text: test.human_display().to_string().chars().take(MAX_SHOWN_CHARS).collect(),
+            has_user_code: calls_users(test)?,
+        })
     }
 
     fn project(&self, mut flow: Flow, exprs: &[Expr], schema: &DFSchema) -> Result<Flow> {
@@ -100,7 +126,7 @@ impl Compiler<'_> {
             operator,
             parts: if is_divided { self.parts } else { 1 },
         });
-        let branches = vec![Branch { origin, columns, steps: Vec::new(), is_right: false }];
+        let branches = vec![Branch::new(origin, columns)];
         Ok(Flow { branches, is_costly: false, ..flow })
     }
 
@@ -128,16 +154,15 @@ impl Compiler<'_> {
             LogicalPlan::Unnest(it) => return self.unnest(it),
             LogicalPlan::Projection(it) => {
                 let flow = self.flow(&it.input)?;
-                return self.project(flow, &it.expr, it.input.schema());
+                return self.project(flow, &it.expr, it.input.schema())?.naming(&it.schema);
             }
             LogicalPlan::Filter(it) => {
-                let (mut flow, schema) = (self.flow(&it.input)?, it.input.schema());
-                let predicate = self.encode(
-                    &typed(it.predicate.clone(), &DataType::Boolean, schema)?,
-                    schema,
-                    &mut flow,
-                )?;
-                return Ok(flow.then(Step::Filter(predicate)));
+                let mut flow = self.flow(&it.input)?;
+                for test in split_conjunction(&it.predicate) {
+                    let filter = self.filter(test, it.input.schema(), &mut flow)?;
+                    flow = flow.then(Step::Filter(filter));
+                }
+                return Ok(flow);
             }
             LogicalPlan::Sort(_) => {
                 "a result that never ends has no ORDER BY; order it when you SELECT from it"
@@ -173,7 +198,7 @@ impl Compiler<'_> {
         let (kind, name, id) = (table.kind(), table.name.clone(), table.id);
         self.tables.insert(id, table);
         let origin = Origin::Table { name, id, is_stream: kind == Kind::Stream, start: None };
-        let branches = vec![Branch { origin, columns, steps: Vec::new(), is_right: false }];
+        let branches = vec![Branch::new(origin, columns)];
         let flow = Flow { branches, is_costly: false, is_endless: is_endless(kind) };
         // The scan of an immutable dataframe has text as views.
         if types_of(&stored) == types_of(scan.projected_schema.inner()) {
@@ -333,10 +358,7 @@ impl Compiler<'_> {
             both.is_endless |= flow.is_endless;
         }
         let pair = schemas[0].join(schemas[1])?;
-        let filter = join
-            .filter
-            .clone()
-            .map(|it| self.encode(&typed(it, &DataType::Boolean, &pair)?, &pair, &mut both));
+        let filter = join.filter.as_ref().map(|it| self.filter(it, &pair, &mut both));
         let row = |side: usize| encode_schema(&schema_of(rows[side].clone()));
         let operator = Join {
             keys: join.on.len(),

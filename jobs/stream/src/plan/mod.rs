@@ -5,6 +5,7 @@ mod band;
 mod calls;
 mod compile;
 mod prepare;
+mod score;
 
 use std::fmt;
 
@@ -13,7 +14,7 @@ use dunlin_gossip::codec;
 use dunlin_query::stream::{Edition, Kind, ObjectId, Query};
 use serde::{Deserialize, Serialize};
 
-pub use self::compile::compile;
+pub use self::{compile::compile, score::compile_score};
 use crate::{Result, book::Cursor};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -51,6 +52,29 @@ pub struct Branch {
     pub steps: Vec<Step>,
     /// Of a join.
     pub is_right: bool,
+    /// The steps that compute columns of a table's single rows, each with the schema that names those.
+    pub named: Vec<(usize, Bytes)>,
+    pub score: Option<Score>,
+}
+
+/// Ranks the rows of a table.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Score {
+    pub expr: Bytes,
+    /// What that reads, and its schema.
+    pub metrics: Vec<Metric>,
+    pub schema: Bytes,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Metric {
+    Age,
+    /// The table's column of its name.
+    Stored,
+    Computed {
+        step: usize,
+        column: usize,
+    },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -68,13 +92,22 @@ pub enum Origin {
 /// Expressions are DataFusion's, as `dunlin-query` encodes them.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Step {
-    Filter(Bytes),
+    Filter(Filter),
     Project(Vec<Bytes>),
     /// Of the list in that column.
     Unnest {
         column: usize,
         padding: Padding,
     },
+}
+
+/// One of the conditions between `AND`s.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Filter {
+    pub expr: Bytes,
+    /// For people.
+    pub text: String,
+    pub has_user_code: bool,
 }
 
 /// Which lists with no items make one row of NULL.
@@ -148,7 +181,7 @@ pub struct Join {
     /// The least and the most by which the right time may be after the left.
     pub band: Option<(i64, i64)>,
     /// Of the two rows, side by side.
-    pub filter: Option<Bytes>,
+    pub filter: Option<Filter>,
     /// The schemas of those.
     pub rows: [Bytes; 2],
     pub yields_pairs: bool,
@@ -185,6 +218,13 @@ impl Plan {
     }
 }
 
+impl Branch {
+    fn new(origin: Origin, columns: Bytes) -> Self {
+        let (steps, named, score) = Default::default();
+        Self { origin, columns, steps, is_right: false, named, score }
+    }
+}
+
 impl Operator {
     pub fn name(&self) -> &'static str {
         match self {
@@ -198,7 +238,7 @@ impl Operator {
 }
 
 /// Whether a table of this kind changes as events do, and so is never done growing.
-fn is_endless(kind: Kind) -> bool {
+pub fn is_endless(kind: Kind) -> bool {
     matches!(kind, Kind::Stream | Kind::Query)
 }
 

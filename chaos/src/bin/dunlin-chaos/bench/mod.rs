@@ -13,6 +13,8 @@ mod idle;
 mod logs;
 mod machine;
 mod objects;
+#[cfg(feature = "query")]
+mod overload;
 mod plan;
 mod processes;
 #[cfg(feature = "query")]
@@ -81,6 +83,18 @@ pub enum Bench {
     /// The longest delay of a continuous query's output, while each node in turn is killed or frozen
     #[cfg(feature = "query")]
     StreamFailover,
+    /// What two queries lose on two overloaded nodes, when those shed alone and together [count: 20 seconds]
+    #[cfg(feature = "query")]
+    Shedding,
+    /// The delay of an urgent query at twice the swarm's capacity, with and without its priority [count: 20 seconds]
+    #[cfg(feature = "query")]
+    Overload,
+    /// The delay of bursty feeds, placed by correlation and by mean load [count: 24 seconds]
+    #[cfg(feature = "query")]
+    Placement,
+    /// Bytes sent by an edge proxy under a 1% filter, against a plain pusher [count: 200 thousand events]
+    #[cfg(feature = "query")]
+    Edge,
     /// Disk use and read time after small appends, against one put of the same bytes [count: a million]
     Compaction,
     /// Latency of small writes during the repair of a lost node [count: a million KiB on that node]
@@ -126,6 +140,14 @@ pub async fn run(plan: &Plan) -> Result<Figures> {
         Bench::Streams => streams::measure(plan, 1000 * count(1000)).await?,
         #[cfg(feature = "query")]
         Bench::StreamFailover => streams::failover(plan).await?,
+        #[cfg(feature = "query")]
+        Bench::Shedding => overload::shedding(count(20) as f64).await?.into(),
+        #[cfg(feature = "query")]
+        Bench::Overload => overload::priorities(count(20) as f64).await?.into(),
+        #[cfg(feature = "query")]
+        Bench::Placement => overload::placement(count(24) as f64).await?.into(),
+        #[cfg(feature = "query")]
+        Bench::Edge => overload::edge(1000 * count(200)).await?.into(),
         Bench::Compaction => storage::compaction(binary, count(1 << 20)).await?.into(),
         Bench::Repair => storage::repair(binary, count(1 << 20)).await?.into(),
         Bench::Start => storage::start(binary, count(1 << 20)).await?.into(),

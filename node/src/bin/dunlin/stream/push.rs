@@ -27,6 +27,9 @@ pub struct PushArgs {
     /// Repeated with the same id, each event lands once
     #[arg(long)]
     id: Option<String>,
+    /// Be a proxy, and send only what the stream's queries need
+    #[arg(long)]
+    edge: bool,
 }
 
 /// Also returns how long its text was.
@@ -54,6 +57,8 @@ fn note(total: &mut Pushed, pushed: Pushed) {
     (total.stored, total.repeats) = (total.stored + pushed.stored, total.repeats + pushed.repeats);
     (total.refused, total.position) =
         (total.refused + pushed.refused, total.position.max(pushed.position));
+    total.filtered += pushed.filtered;
+    total.sampled += pushed.sampled;
     pushed
         .warnings
         .iter()
@@ -86,13 +91,17 @@ async fn send(mut file: File, pusher: &mut Pusher, total: &mut Pushed) -> Result
     Ok(pusher.push(&parser.parse("", 1)?).await.map(drop)?)
 }
 
-pub async fn push(global: &Global, PushArgs { name, local, source, id }: PushArgs) -> Result<()> {
+pub async fn push(
+    global: &Global,
+    PushArgs { name, local, source, id, edge }: PushArgs,
+) -> Result<()> {
     let file = match local.as_os_str() == "-" {
         true => std::io::stdin().as_fd().try_clone_to_owned()?.into(),
         false => File::open(&local).with_context(|| format!("cannot read {}", local.display()))?,
     };
     let options = source.into_iter().fold(PushOptions::default(), PushOptions::source);
     let options = id.into_iter().fold(options, PushOptions::id);
+    let options = if edge { options.edge() } else { options };
     let (mut pusher, mut total) =
         (global.peer().await?.stream(name).pusher(options).await?, Pushed::default());
     let outcome = send(file, &mut pusher, &mut total).await;

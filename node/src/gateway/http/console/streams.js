@@ -8,17 +8,18 @@ const [EVERY_MS, DRAW_MS, SHOWN_ROWS] = [1000, 200, 50];
 const quoted = (name) => `"${name.replaceAll('"', '""')}"`;
 const lag = (row) => `${row.lag_seconds.toFixed(1)} s`;
 const state = (query) => [badge(query.state), query.tentative && [" ", badge("tentative")]];
+const edge = (stream) => stream.edge && `${count(stream.filtered)} filtered, ${count(stream.sampled)} sampled away: ${stream.edge}`;
 const cell = (value) => (value == null ? "" : typeof value === "object" ? JSON.stringify(value) : String(value));
 
 export function streams(main, signal) {
   const query = (it) => [link("stream", it.name, it.name), state(it), lag(it), count(it.backlog), count(it.rows), it.error];
-  const source = (it) => [link("stream", it.name, it.name), count(it.rows), it.source, it.progress, it.awaited && badge("awaited"), it.error];
+  const source = (it) => [link("stream", it.name, it.name), count(it.rows), it.source, it.progress, it.awaited && badge("awaited"), edge(it), it.error];
   const listed = (all, headings, row, statement) =>
     all.length ? table(headings, all.map(row)) : empty("There are none. ", html("code", {}, statement), " makes one.");
   const load = () => Promise.all(["SHOW QUERIES", "SHOW STREAMS"].map((script) => rows(script, {}, signal)));
   return keepShowing(main, signal, EVERY_MS, load, ([queries, sources]) => [
     card("Continuous queries", listed(queries, ["Name", "State", ["Lag"], ["Backlog"], ["Rows"], "Error"], query, "CREATE QUERY")),
-    card("Streams", listed(sources, ["Name", ["Rows"], "Source", "Progress", "", "Error"], source, "CREATE STREAM")),
+    card("Streams", listed(sources, ["Name", ["Rows"], "Source", "Progress", "", "Edge", "Error"], source, "CREATE STREAM")),
   ]);
 }
 
@@ -76,13 +77,15 @@ export async function stream(main, signal, name) {
   keepLive(live, signal, name, first.position);
   if (!first.state) return;
   const fragment = (it) => [`${it.stage}.${it.part}`, it.operator, it.reads, it.node && nodeName(it.node), lag(it), count(it.backlog), it.error];
+  const decisions = (it) => it.decisions?.split(/ \| (?=\d\d:)/).map((text) => [`${it.stage}.${it.part}`, text]) ?? [];
   const load = () => Promise.all([find("queries"), rows(`EXPLAIN QUERY ${quoted(name)}`, {}, signal)]);
   await keepShowing(health, signal, EVERY_MS, load, ([query, fragments]) => [
     card(
       null,
-      facts([["State", state(query)], ["Lag", lag(query)], ["Backlog", count(query.backlog)], ["Rows", count(query.rows)], ["Skipped rows", count(query.skipped)]]),
+      facts([["State", state(query)], ["Lag", lag(query)], ["Backlog", count(query.backlog)], ["Shed", count(query.shed)], ["Priority", query.priority], ["Rows", count(query.rows)], ["Skipped rows", count(query.skipped)]]),
       html("p", {}, html("code", {}, query.sql)),
     ),
     card("Fragments", table(["Fragment", "Operator", "Reads", "Node", ["Lag"], ["Backlog"], "Error"], fragments.map(fragment))),
+    fragments.some((it) => it.decisions) && card("Decisions", table(["Fragment", "What and why"], fragments.flatMap(decisions))),
   ]);
 }
