@@ -104,7 +104,7 @@ async fn a_narrow_link_sheds_the_lowest_scores_and_only_of_a_query_that_allows_i
     .await?;
     rows(
         peer,
-        "ALTER QUERY wide SET (priority = 2, shed = true, score = 'confidence - _age / 1e6')",
+        "ALTER QUERY wide SET (priority = 2, shed = true, score = 'confidence - _age / 1e6 + 0 / (99 - v)')",
     )
     .await?;
     let has_shed = async || {
@@ -162,7 +162,7 @@ async fn filters_and_joins_change_their_ways_and_not_their_results() -> Result<(
     );
     rows(peer, &script).await?;
     peer.stream("readings").push(readings(0..7000)).await?;
-    until_told(peer, "picky", "tests burn(0").await?;
+    until_told(peer, "picky", "tests (burn(0").await?;
     until_told(peer, "picky", "runs at priority 7").await?;
     until_told(peer, "pairs", "left side by its index").await?;
     rows(peer, "INSERT INTO names VALUES (2, 'two'); DELETE FROM readings WHERE n >= 500").await?;
@@ -204,6 +204,9 @@ async fn a_proxy_sends_what_the_queries_of_the_moment_need() -> Result<()> {
     assert_eq!(push(readings(300..400).collect()).await?, (3, 97, 0));
     rows(peer, "DROP QUERY notes").await?;
     assert_eq!(push(readings(400..500).collect()).await?, (1, 99, 0));
+    rows(peer, "CREATE TABLE other (n INT PRIMARY KEY); ALTER QUERY hot AS SELECT n FROM other")
+        .await?;
+    assert_eq!(push(readings(-9..0).collect()).await?, (9, 0, 0));
 
     let mut again = peer.stream("readings").pusher(options).await?;
     assert_eq!(again.push(&again.batch(readings(0..200))?).await?.repeats, 200);
@@ -231,6 +234,8 @@ async fn a_proxy_samples_while_its_reader_sheds_and_every_event_is_counted() -> 
     let counts =
         "SELECT \"rows\" + sampled, edge LIKE '%since every reader sheds' FROM catalog.streams";
     assert_eq!(rows(peer, counts).await?, format!("{},true", count + 50));
+    rows(peer, "ALTER QUERY costly SET (shed = false)").await?;
+    assert_eq!(proxy.push(&proxy.batch(readings(-100..0))?).await?.stored, 100);
     assert_as_a_batch(peer, "costly", "SELECT n FROM readings").await
 }
 

@@ -3,7 +3,7 @@
 //! A turn lasts until the work must wait for something, or is done, so no fragment keeps a core while it
 //! waits for a disk or a dead node. What a fragment costs is the time of its turns.
 
-use std::{pin::pin, sync::Arc, task::Poll, time::Duration};
+use std::{ops::Range, pin::pin, sync::Arc, task::Poll, time::Duration};
 
 use dunlin_query::stream::Priority;
 use parking_lot::Mutex;
@@ -30,6 +30,15 @@ struct Queue {
     earnings: Earnings,
     /// When the turns so far will have been paid for. It is ahead only if `cores` has a fraction.
     paid: Instant,
+    /// Of the last turn.
+    last: Priority,
+}
+
+fn paid_after(paid: Instant, turn: Range<Instant>, cores: f64) -> Instant {
+    let (span, saved) = (turn.end - turn.start, turn.start.checked_sub(SAVED_FOR));
+    // Turns on other cores have moved `paid` meanwhile, so a long one must not count from there.
+    let at_most = paid.max(turn.end) + span.mul_f64(cores.ceil() / cores - 1.0);
+    at_most.min(paid.max(saved.unwrap_or(paid)) + span.div_f64(cores))
 }
 
 #[derive(Clone, Copy)]
@@ -72,7 +81,13 @@ impl Drop for Turn {
 impl Scheduler {
     pub fn new(cores: f64) -> Arc<Self> {
         let (waiting, earnings) = Default::default();
-        let queue = Queue { free: cores.ceil() as usize, waiting, earnings, paid: Instant::now() };
+        let queue = Queue {
+            free: cores.ceil() as usize,
+            waiting,
+            earnings,
+            paid: Instant::now(),
+            last: Priority(0),
+        };
         Arc::new(Self { cores, queue: queue.into() })
     }
 
@@ -114,8 +129,8 @@ impl Seat {
     fn charge(&mut self, began: Instant) {
         let (mut queue, now) = (self.scheduler.queue.lock(), Instant::now());
         let span = now - began;
-        queue.paid = queue.paid.max(began.checked_sub(SAVED_FOR).unwrap_or(began));
-        queue.paid += span.div_f64(self.scheduler.cores);
+        (queue.paid, queue.last) =
+            (paid_after(queue.paid, began..now, self.scheduler.cores), self.priority);
         self.turn.iter().for_each(|it| queue.earnings.charge(it.1, span.as_secs_f64()));
         self.served = Served(self.served.at(now) + span.as_secs_f64(), now);
         self.spent += span;
@@ -140,12 +155,12 @@ impl Seat {
         self.turn = None;
     }
 
-    /// Whether work that can wait would now take time from nobody.
+    /// Whether work that can wait would now take time from nobody of its priority or above.
     pub fn has_time_to_spare(&self) -> bool {
         let queue = self.scheduler.queue.lock();
-        queue.waiting.is_empty()
-            && (queue.free > 0 || self.turn.is_some())
-            && queue.paid <= Instant::now()
+        let is_idle = (queue.free > 0 || self.turn.is_some()) && queue.paid <= Instant::now();
+        queue.waiting.iter().all(|it| it.0 < self.priority)
+            && (is_idle || queue.last < self.priority)
     }
 }
 
@@ -154,6 +169,14 @@ mod tests {
     use futures::FutureExt;
 
     use super::*;
+
+    #[test]
+    fn only_a_fraction_of_a_core_makes_anybody_rest() {
+        let (start, second) = (Instant::now(), Duration::from_secs(1));
+        let end = start + 4 * second;
+        assert_eq!(paid_after(end - SAVED_FOR, start..end, 2.0), end);
+        assert_eq!(paid_after(start, start..end, 0.5), end + 4 * second);
+    }
 
     #[tokio::test]
     async fn a_core_goes_by_priority_past_those_who_have_given_up_or_wait_for_something_else() {

@@ -20,8 +20,9 @@ fn without_ids(printed: &str) -> String {
 
 #[test]
 fn the_walk_through_of_the_manual_prints_what_it_shows() {
-    let manual =
-        fs::read_to_string(format!("{}/../docs/streams.md", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let page =
+        |name| fs::read_to_string(format!("{}/../docs/{name}.md", env!("CARGO_MANIFEST_DIR")));
+    let manual = page("streams").unwrap() + &page("overload").unwrap();
     let (swarm, binary) = (Swarm::up(3, &[]), Path::new(env!("CARGO_BIN_EXE_dunlin")));
     let blocks: Vec<_> = manual
         .split("```sh\n")
@@ -44,7 +45,7 @@ fn the_walk_through_of_the_manual_prints_what_it_shows() {
             "{commands}"
         );
     }
-    assert!(blocks.len() >= 5);
+    assert!(blocks.len() >= 6);
 }
 
 #[test]

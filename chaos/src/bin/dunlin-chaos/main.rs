@@ -135,7 +135,10 @@ fn all_held(command: Command, json: bool) -> Result<bool> {
             let measuring = bench::run(&plan);
             // Dropping the run stops its processes, which no signal to this one reaches.
             // One thread, so that the client takes no more of the machine than it must.
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let runtime = match plan.has_nodes_in_this_process() {
+                true => Runtime::new()?,
+                false => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+            };
             let figures = runtime.block_on(async {
                 tokio::select! {
                     figures = measuring => figures,

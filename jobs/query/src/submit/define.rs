@@ -54,6 +54,7 @@ impl Run<'_> {
                 self.origin.tables.confirm(false).await?;
                 self.redefine(&table, &definition).await?;
                 self.fence_proxies(&definition).await;
+                self.fence_proxies(&table).await;
                 self.fence(&table, false).await
             }
             Effect::Push(table, change) => self.push(&table, change).await,

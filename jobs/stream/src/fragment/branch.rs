@@ -106,8 +106,7 @@ impl Branch {
         pushed: Timestamp,
         now: Timestamp,
     ) -> Vec<bool> {
-        // A score that fails only costs the ranking.
-        let scores = self.scorer.as_ref().and_then(|it| it.scores(rows, pushed, now).ok());
+        let scores = self.scorer.as_ref().map(|it| it.scores(rows, pushed, now));
         self.triage.admit(&scores.unwrap_or_else(|| vec![f64::MIN; rows.len()]), share)
     }
 

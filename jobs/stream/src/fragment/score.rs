@@ -84,8 +84,15 @@ impl Scorer {
         Ok(Some(Self { expr: evaluator.decode(&score.expr, &schema)?, sources }))
     }
 
-    /// NULL is the lowest.
-    pub fn scores(&self, rows: &[&[u8]], pushed: Timestamp, now: Timestamp) -> Result<Vec<f64>> {
+    /// A row on which it fails ranks as NULL does, and that is lowest.
+    pub fn scores(&self, rows: &[&[u8]], pushed: Timestamp, now: Timestamp) -> Vec<f64> {
+        self.try_all(rows, pushed, now).unwrap_or_else(|_| match rows.split_at(rows.len() / 2) {
+            ([], _) => vec![f64::MIN; rows.len()],
+            (front, back) => [front, back].map(|it| self.scores(it, pushed, now)).concat(),
+        })
+    }
+
+    fn try_all(&self, rows: &[&[u8]], pushed: Timestamp, now: Timestamp) -> Result<Vec<f64>> {
         let age = |millis: i64| (now.0 as f64 - millis as f64) / 1e3;
         let metric = |source: &Source| -> Result<ArrayRef> {
             Ok(match source {

@@ -24,8 +24,9 @@ use crate::{
 
 /// Records come no oftener, so that a trickle of events does not cost as much as a flood.
 const PACE: Duration = Duration::from_millis(10);
-/// A record is written after so long, however much more there is to read.
-const MAX_STEP: Duration = Duration::from_millis(100);
+/// A record is written after so long, however much more there is to read. Where records are slow to
+/// write it is later, up to the second, so that the fragment does not mostly wait for them.
+const MAX_STEP: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(1));
 const IDLE_STEP: Duration = Duration::from_secs(1);
 /// The threads have other work than fragments.
 const YIELD_EVERY: Duration = Duration::from_millis(4);
@@ -36,6 +37,8 @@ struct Runner<'a> {
     seat: Seat,
     throttle: Throttle,
     liaison: &'a Mutex<Liaison>,
+    /// What a record has lately taken to write.
+    commit_time: Duration,
 }
 
 impl Runner<'_> {
@@ -76,8 +79,8 @@ impl Runner<'_> {
     /// Does a record's worth of what there is to do. Returns whether there is more.
     async fn step(&mut self) -> Result<bool> {
         let (began, mut has_more) = (Instant::now(), true);
-        let mut yielded = began;
-        while has_more && !self.part.is_full() && began.elapsed() < MAX_STEP {
+        let (mut yielded, lasts) = (began, (3 * self.commit_time).clamp(MAX_STEP.0, MAX_STEP.1));
+        while has_more && !self.part.is_full() && began.elapsed() < lasts {
             has_more = self.slice().await?;
             if has_more && yielded.elapsed() > YIELD_EVERY {
                 tokio::task::yield_now().await;
@@ -86,8 +89,11 @@ impl Runner<'_> {
         }
         self.seat.run(self.part.close()).await?;
         self.seat.leave();
-        let end = self.part.book.end;
+        let (end, closed) = (self.part.book.end, Instant::now());
         self.part.book.commit().await?;
+        if self.part.book.end > end {
+            self.commit_time = (3 * self.commit_time + closed.elapsed()) / 4;
+        }
         self.liaison.lock().usage.written_bytes += self.part.book.end - end;
         self.confer();
         Ok(has_more || self.part.operator.is_busy())
@@ -128,6 +134,7 @@ pub async fn run(
         seat: site.scheduler.seat(query.priority),
         throttle: Throttle::default(),
         liaison: &liaison,
+        commit_time: Duration::ZERO,
     };
     let mut history = History::default();
     loop {

@@ -68,9 +68,17 @@ struct Edge {
     made: Instant,
 }
 
+impl Edge {
+    /// A proxy that has been idle may still go by what it was told long ago.
+    fn refuses(&self, push: &Push, sampling: Option<f64>) -> bool {
+        let least = sampling.map_or(1.0, |it| it / 2.0);
+        push.sieve.is_some_and(|(sieve, share)| sieve != self.id || share < least)
+    }
+}
+
 impl Open {
-    /// Decides what its proxies are to do.
-    async fn direct(&mut self, catalog: &Catalog, sampling: Option<f64>) -> Result<()> {
+    /// Decides what its proxies are to do, and returns how much of the steward's `sampling` stands.
+    async fn direct(&mut self, catalog: &Catalog, sampling: Option<f64>) -> Result<Option<f64>> {
         self.edge.take_if(|it| it.made.elapsed() > SIEVE_LASTS);
         let edge = match &mut self.edge {
             Some(edge) => edge,
@@ -79,18 +87,19 @@ impl Open {
                 none.insert(Edge { id: sieve.id(), sieve, text, made: Instant::now() })
             }
         };
-        let sampling = sampling.map(|it| {
+        let sampling = sampling.filter(|_| edge.sieve.may_sample);
+        let remark = sampling.map(|it| {
             format!(
                 "; they sample about {:.0}%, since every reader sheds",
                 10.0 * (10.0 * it).round()
             )
         });
-        let decision = edge.text.clone() + &sampling.unwrap_or_default();
+        let decision = edge.text.clone() + &remark.unwrap_or_default();
         if self.ledger.edge.decision.as_ref() != Some(&decision) {
             tracing::info!(stream = self.table.name, "{decision}");
             self.ledger.edge.decision = Some(decision);
         }
-        Ok(())
+        Ok(sampling)
     }
 
     async fn commit(&mut self) -> Result<()> {
@@ -99,17 +108,15 @@ impl Open {
     }
 
     async fn take(&mut self, all: &Keepers, pushes: &[Waiting]) -> Result<Vec<Verdict>> {
-        let sampling = all.sampling_of(self.table.id);
+        let mut sampling = None;
         if pushes.iter().any(|(it, _)| it.sieve.is_some()) {
-            self.direct(&all.catalog, sampling).await?;
+            sampling = self.direct(&all.catalog, all.sampling_of(self.table.id)).await?;
         }
         let (version, before, mut verdicts) =
             (self.book.version, self.book.header.position, Vec::new());
         for (push, _) in pushes {
             let had_awaited = !self.ledger.sources.awaited.is_empty();
-            if let Some(edge) =
-                self.edge.as_ref().filter(|it| push.sieve.is_some_and(|own| own != it.id))
-            {
+            if let Some(edge) = self.edge.as_ref().filter(|it| it.refuses(push, sampling)) {
                 verdicts.push(Verdict::SiftAgain(edge.sieve.clone()));
                 continue;
             }

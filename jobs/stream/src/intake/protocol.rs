@@ -28,8 +28,8 @@ pub struct Push {
     pub has_more: bool,
     /// See [`super::Events`].
     pub events: Bytes,
-    /// Of a proxy.
-    pub sieve: Option<SieveId>,
+    /// Of a proxy, with the share that it has sent of what has passed.
+    pub sieve: Option<(SieveId, f64)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -149,7 +149,7 @@ impl Pusher {
             source: self.source.clone(),
             has_more,
             events,
-            sieve: self.proxy.as_ref().map(|it| it.sieve),
+            sieve: self.proxy.as_ref().map(|it| (it.sieve, it.sampling)),
         };
         let (files, log) = (self.store.files(), folder::log(&self.table)?);
         match files.delegate(&log, |epoch| Submit(epoch, push.clone())).await?.0 {

@@ -38,6 +38,8 @@ pub struct Sieve {
     pub gates: Vec<Gate>,
     /// Columns that are sent as NULL.
     pub blanked: Vec<usize>,
+    /// Whether all of its queries allow shedding.
+    pub may_sample: bool,
 }
 
 impl Sieve {
@@ -91,7 +93,8 @@ impl Sieve {
             let names = Vec::from_iter(blanked.iter().map(|it| &**fields[*it].name())).join(", ");
             text += &format!(", and leave out {names:.MAX_SHOWN_CHARS$}, which no query reads");
         }
-        Ok((Self { gates, blanked }, text))
+        let may_sample = readers.iter().filter_map(|it| it.query()).all(|it| it.may_shed);
+        Ok((Self { gates, blanked, may_sample }, text))
     }
 
     pub fn id(&self) -> SieveId {

@@ -11,6 +11,7 @@ use datafusion::{
         self as logical, Expr, ExprSchemable, LogicalPlan, cast, utils::split_conjunction,
     },
     physical_expr::{PhysicalExpr, create_physical_expr, expressions::Column},
+    sql::unparser::expr_to_sql,
 };
 use dunlin_gossip::codec;
 use dunlin_query::{
@@ -97,9 +98,10 @@ impl Compiler<'_> {
     }
 
     fn filter(&self, test: &Expr, schema: &DFSchema, flow: &mut Flow) -> Result<Filter> {
+        let text = expr_to_sql(test).map_or_else(|_| test.to_string(), |it| it.to_string());
         Ok(Filter {
             expr: self.encode(&typed(test.clone(), &DataType::Boolean, schema)?, schema, flow)?,
-            text: test.human_display().to_string().chars().take(MAX_SHOWN_CHARS).collect(),
+            text: text.chars().take(MAX_SHOWN_CHARS).collect(),
             has_user_code: calls_users(test)?,
         })
     }

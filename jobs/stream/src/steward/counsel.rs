@@ -63,7 +63,11 @@ impl Steward {
             shedding = scene.shedding(&mut self.pressed);
         }
         let mending_share = |(number, member): (usize, &Member)| {
-            let is_late = |it: &Placed| member.heirs.contains(&it.member) && it.lateness > LATE;
+            let is_late = |it: &Placed| {
+                member.heirs.contains(&it.member)
+                    && members[it.member].priority == member.priority
+                    && it.lateness > LATE
+            };
             let is_calm = shedding[number].is_none() && !scene.fragments.iter().any(is_late);
             let share = self.mending_shares.get(&member.id).copied().unwrap_or(0.0);
             (member.id, pressure::next_mending_share(share, is_calm))

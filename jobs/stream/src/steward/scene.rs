@@ -109,24 +109,34 @@ impl<'a> Scene<'a> {
         Some(())
     }
 
+    /// The fragments of a node for which queries are shed. Nothing is for one of a lower priority that
+    /// does not shed itself: that waits instead.
+    fn counted_on(&self, node: usize) -> impl Iterator<Item = &Placed<'a>> {
+        let here = self.fragments.iter().filter(move |it| it.node == node);
+        let relieves = |it: &&Member| {
+            it.query.may_shed && here.clone().any(|own| it.heirs.contains(&own.member))
+        };
+        let top = self.members.iter().filter(relieves).map(|it| it.priority).max();
+        here.filter(move |it| {
+            let Member { query, priority, .. } = self.members[it.member];
+            query.may_shed || Some(priority) >= top
+        })
+    }
+
     fn cores_of(&self, node: usize) -> Limit {
-        let here = self.fragments.iter().filter(|it| it.node == node);
-        let member = |it: &Placed| &self.members[it.member];
-        let top =
-            here.clone().map(member).filter(|it| it.query.may_shed).map(|it| it.priority).max();
-        // Nothing is shed for a query of a lower priority. That waits instead.
-        let counted =
-            here.filter(|it| member(it).query.may_shed || Some(member(it).priority) >= top);
         let load = |it: &Placed| {
             (Some(it.member), it.track.rate(|it| it.spent.as_secs_f64()) / self.reaches[it.member])
         };
-        Limit { capacity: USABLE * self.nodes[node].1.cores, loads: counted.map(load).collect() }
+        Limit {
+            capacity: USABLE * self.nodes[node].1.cores,
+            loads: self.counted_on(node).map(load).collect(),
+        }
     }
 
     fn link_of(&self, node: usize) -> Option<Limit> {
         let mut limit =
             Limit { capacity: USABLE * self.nodes[node].1.bandwidth? as f64, loads: Vec::new() };
-        for Placed { member, track, .. } in self.fragments.iter().filter(|it| it.node == node) {
+        for Placed { member, track, .. } in self.counted_on(node) {
             let (flow, own) = (&self.flows[*member], self.reaches[*member]);
             let read = track.rate(|it| it.read_bytes as f64);
             limit.loads.push((Some(*member), track.rate(|it| it.written_bytes as f64) / own));
@@ -188,9 +198,9 @@ impl<'a> Scene<'a> {
     pub fn sampling_rate(&self, table: &Table, rate: f64) -> Option<f64> {
         let reads = |(it, _): &(&Member, _)| it.query.inputs.iter().any(|it| it.1 == table.id);
         let readers = self.members.iter().zip(&self.kept).filter(reads);
-        let most = readers
-            .map(|(it, kept)| if it.query.may_shed { *kept } else { 1.0 })
-            .reduce(f64::max)?;
+        let kept: Option<Vec<_>> =
+            readers.map(|(it, kept)| it.query.may_shed.then_some(*kept)).collect();
+        let most = kept?.into_iter().reduce(f64::max)?;
         Some(pressure::next_sampling_rate(rate, table.stream()?.min_sample, most))
             .filter(|it| *it < 1.0)
     }

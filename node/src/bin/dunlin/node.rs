@@ -18,7 +18,7 @@ use crate::{
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7400";
 pub const SET_HELP: &str = "A setting of the swarm (see `dunlin settings`), or of a node: memory, slots, max_jobs, \
-    max_queued, stream_cores, stream_bandwidth, allow_programs, allow_folders, max_connections,
+    max_queued, stream_cores, stream_bandwidth, allow_programs, allow_folders, max_connections, \
     max_body or client_timeout";
 
 #[derive(Args, Default, Deserialize)]

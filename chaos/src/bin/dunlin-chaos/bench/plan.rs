@@ -54,6 +54,16 @@ impl Plan {
         Ok(())
     }
 
+    pub fn has_nodes_in_this_process(&self) -> bool {
+        #[cfg(feature = "query")]
+        return matches!(
+            self.name,
+            Bench::Shedding | Bench::Overload | Bench::Placement | Bench::Edge
+        );
+        #[cfg(not(feature = "query"))]
+        false
+    }
+
     pub fn rounds(&self) -> usize {
         self.rounds.get()
     }
