@@ -206,13 +206,13 @@ async fn a_proxy_sends_what_the_queries_of_the_moment_need() -> Result<()> {
     assert_eq!(push(readings(400..500).collect()).await?, (1, 99, 0));
     rows(peer, "CREATE TABLE other (n INT PRIMARY KEY); ALTER QUERY hot AS SELECT n FROM other")
         .await?;
-    assert_eq!(push(readings(-9..0).collect()).await?, (9, 0, 0));
+    assert_eq!(push(readings(500..509).collect()).await?, (9, 0, 0));
 
     let mut again = peer.stream("readings").pusher(options).await?;
     assert_eq!(again.push(&again.batch(readings(0..200))?).await?.repeats, 200);
     assert_eq!(
         rows(peer, "SELECT filtered, sampled, progress FROM catalog.streams").await?,
-        "395,0,499"
+        "395,0,508"
     );
     Ok(())
 }
