@@ -55,6 +55,7 @@ impl Throttle {
             _ if self.told.1.is_some_and(|it| it.elapsed() < WORTH_TELLING.1) => return,
             (State::Whole, State::Whole) | (State::Mending, State::Mending) => return,
             (State::Keeping(a), State::Keeping(b)) if (a - b).abs() < WORTH_TELLING.0 => return,
+            (State::Mending, State::Keeping(kept)) if 1.0 - kept < WORTH_TELLING.0 => return,
             (_, State::Whole) => (Topic::Mending, "has taken in all that it had shed".into()),
             (_, State::Mending) => (
                 Topic::Mending,

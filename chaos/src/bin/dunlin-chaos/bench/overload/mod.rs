@@ -71,10 +71,11 @@ pub async fn priorities(seconds: f64) -> Result<Value> {
 }
 
 /// Two feeds are on while two others are off. Those that are on together begin on one node, so the
-/// means are even.
+/// means are even. They are held there for three periods, so that no move is made on half a pattern.
 pub async fn placement(seconds: f64) -> Result<Value> {
     const CORES: f64 = 0.3;
     const PERIOD: f64 = 8.0;
+    const WARM_UP: f64 = 6.0 * PERIOD;
     let phases: [fn(f64) -> bool; 2] =
         [|it| it % PERIOD < PERIOD / 2.0, |it| it % PERIOD >= PERIOD / 2.0];
     let mut figures = json!({});
@@ -90,8 +91,7 @@ pub async fn placement(seconds: f64) -> Result<Value> {
             release +=
                 &format!("ALTER QUERY {name} SET (nodes = '{},{}');", swarm.id(0), swarm.id(1));
         }
-        let outcomes =
-            drive(peer, &script, &release, &feeds, 2.0 * PERIOD..2.0 * PERIOD + seconds).await?;
+        let outcomes = drive(peer, &script, &release, &feeds, WARM_UP..WARM_UP + seconds).await?;
         figures[way] = json!({ "p99_ms": p99(&outcomes), "moved": moved(peer, &feeds).await? });
         swarm.stop().await;
     }

@@ -112,7 +112,7 @@ impl Feed {
     }
 }
 
-/// Afterwards it waits for the queries to catch up, and checks each against its stream.
+/// The script `then` is run halfway through the warm-up. Afterwards it waits for the queries to catch up, and checks each against its stream.
 pub async fn drive(
     peer: &Peer,
     script: &str,
@@ -120,12 +120,18 @@ pub async fn drive(
     feeds: &[Feed],
     measured: Range<f64>,
 ) -> Result<Vec<Outcome>> {
-    for script in [script, then].into_iter().filter(|it| !it.is_empty()) {
-        peer.run(format!("{BURN} {script}")).await?;
-        settle(peer).await?;
-    }
+    peer.run(format!("{BURN} {script}")).await?;
+    settle(peer).await?;
     let began = Instant::now();
-    let outcomes = try_join_all(feeds.iter().map(|it| it.run(peer, began, &measured))).await?;
+    let feeding = try_join_all(feeds.iter().map(|it| it.run(peer, began, &measured)));
+    let changing = async {
+        if !then.is_empty() {
+            sleep(Duration::from_secs_f64(measured.start / 2.0)).await;
+            peer.run(format!("{BURN} {then}")).await?;
+        }
+        Ok(())
+    };
+    let (outcomes, ()) = futures::try_join!(feeding, changing)?;
     settle(peer).await?;
     for Feed { name, .. } in feeds {
         let found = ask(peer, &format!("SELECT n, due FROM {name}")).await?;
