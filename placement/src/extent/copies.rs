@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use super::{
-    Affinity, Copies, ExtentId, Extents, Owner, SMALL_EXTENT_BYTES, format, service::Keep,
+    Affinity, Copies, ExtentId, Extents, Owner, SMALL_EXTENT_BYTES, format, patience, service::Keep,
 };
 use crate::{Error, Member, Result, ring::is_well_spread};
 
@@ -19,11 +19,6 @@ use crate::{Error, Member, Result, ring::is_well_spread};
 const GRACE_WHEN_DOUBTED: Duration = Duration::from_millis(30);
 
 type Sending = FuturesUnordered<BoxFuture<'static, (NodeId, Result<(), String>)>>;
-
-/// How long a node may take over `bytes` before the next in rank stands in.
-fn patience(bytes: usize) -> Duration {
-    Duration::from_millis(250 + 250 * (bytes >> 20) as u64)
-}
 
 impl Extents {
     /// Stores `data` under a new id, trying until `deadline`. Returns the id and its copies.

@@ -59,7 +59,7 @@ impl Extents {
         range: Range<u32>,
         deadline: Instant,
     ) -> Result<(Bytes, Source)> {
-        let patience = Duration::from_millis(250 + 250 * (range.len() >> 20) as u64);
+        let patience = super::patience(range.len());
         let mut attempt = 0;
         loop {
             let mut nodes = self.rpc.peers.live_first(search_order(&self.view.ring(), id));

@@ -10,7 +10,7 @@ mod service;
 mod shelf;
 mod stock;
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use dunlin_gossip::{Revision, Rpc};
 use serde::{Deserialize, Serialize};
@@ -31,6 +31,11 @@ pub const SMALL_EXTENT_BYTES: usize = 64 << 10;
 
 /// Of a peer's copies that are still on their way when their writes have gone on without them.
 const MAX_LAGGING_BYTES: usize = 48 << 20;
+
+/// How long a node may take to store or to send `bytes`, before the next in rank is asked too.
+fn patience(bytes: usize) -> Duration {
+    Duration::from_millis(250 + 250 * (bytes >> 20) as u64)
+}
 
 /// On how many nodes something is kept, where there are that many.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -8,17 +8,12 @@ use std::{
     time::Duration,
 };
 
-use dunlin_gossip::{
-    Call, CallError, Contact, Liveness, first_success, first_success_until, seam::Lane,
-};
+use dunlin_gossip::{Call, Contact, Liveness, first_success, first_success_until, seam::Lane};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Files;
-use crate::{
-    Epoch, Error, FilePath, Result, Ring,
-    ring::{HOMES, RegisterArc},
-};
+use crate::{Epoch, Error, FilePath, Result, Ring, ring::RegisterArc};
 
 /// A node that has not answered yet is asked so often whether it is still able to, and has so long
 /// to say. The two, and what the next node then waits for it, are what a frozen node costs a write.
@@ -147,8 +142,7 @@ impl Files {
 
     /// The node that requests about `path` go to first.
     pub fn first_home(&self, path: &FilePath) -> Option<Contact> {
-        let mut homes = self.view.ring().rank_for(&path.name());
-        homes.truncate(HOMES);
+        let homes = self.view.ring().home_contacts(&path.name());
         self.rpc.peers.live_first(homes).into_iter().next()
     }
 
@@ -177,8 +171,7 @@ impl Files {
         let (deadline, mut homes) = (self.deadline(), Vec::new());
         for attempt in 0.. {
             let ring = self.view.ring();
-            homes = ring.rank_for(key.as_bytes());
-            homes.truncate(HOMES);
+            homes = ring.home_contacts(key.as_bytes());
             homes.sort_by_key(|home| first == First::Nearest && !self.rpc.is_me(home.id));
             let call = call(ring.epoch);
             let send = |node: Contact| {
@@ -261,7 +254,7 @@ impl Files {
                 let mut silent = sends.silent.lock();
                 silent.retain(|(other, _)| *other != node);
                 silent.push((node.clone(), error.to_string()));
-                !CallError::may_have_run(&error)
+                !error.may_have_run()
             }
         };
         sends.in_doubt.fetch_sub(had_no_effect.into(), Ordering::Relaxed);

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{Files, Snapshot};
-use crate::{FilePath, Result, ring::HOMES, upkeep::Board};
+use crate::{FilePath, Result, upkeep::Board};
 
 /// How long one node is waited on before the next is, in case that one has been cut off.
 const TURN: Duration = Duration::from_secs(5);
@@ -70,8 +70,7 @@ impl Files {
         let (path, mut seen) = (&old.path, old.revision);
         let mut turn = 0;
         loop {
-            let mut homes = self.view.ring().rank_for(&path.name());
-            homes.truncate(HOMES);
+            let homes = self.view.ring().home_contacts(&path.name());
             let homes = self.rpc.peers.live_first(homes);
             let home = &homes[turn % homes.len()];
             match self.rpc.call(home, &Watch(path.clone(), seen), 2 * TURN).await {

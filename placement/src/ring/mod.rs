@@ -156,6 +156,13 @@ impl Ring {
         contacts(ranking::for_register(&self.members, RegisterArc::of(key)))
     }
 
+    /// The homes of `key` before any change in progress, in order of rank.
+    pub(crate) fn home_contacts(&self, key: &[u8]) -> Vec<Contact> {
+        let mut homes = self.rank_for(key);
+        homes.truncate(HOMES);
+        homes
+    }
+
     /// The order in which an extent's copies are placed, and looked for.
     /// A joiner holds none until it has settled, since its join may yet be abandoned.
     /// Those that are leaving come last, and are only read from.
