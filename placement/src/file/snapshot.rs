@@ -84,7 +84,7 @@ fn without_gaps(
 }
 
 /// One read of a snapshot, which follows its bytes if compaction has moved them.
-struct Reading {
+struct Cursor {
     files: Files,
     snapshot: Snapshot,
     left: Range<u64>,
@@ -93,7 +93,7 @@ struct Reading {
     looked_again_at: Option<u64>,
 }
 
-impl Reading {
+impl Cursor {
     async fn next(&mut self) -> Result<Option<Part>> {
         loop {
             let (files, start) = (&self.files, self.snapshot.summary.start);
@@ -152,10 +152,10 @@ impl Files {
     ) -> BoxStream<'static, Result<Part>> {
         let left = range.start..range.end.min(snapshot.summary.size);
         let (files, snapshot) = (self.clone(), snapshot.clone());
-        let reading = Reading { files, snapshot, left, parts: None, looked_again_at: None };
+        let cursor = Cursor { files, snapshot, left, parts: None, looked_again_at: None };
         let next =
-            |mut reading: Reading| async { Ok(reading.next().await?.map(|part| (part, reading))) };
-        stream::try_unfold(reading, next).fuse().boxed()
+            |mut cursor: Cursor| async { Ok(cursor.next().await?.map(|part| (part, cursor))) };
+        stream::try_unfold(cursor, next).fuse().boxed()
     }
 
     /// The bytes of `range` that lie in `pieces`, each given with its offset in the file.

@@ -49,7 +49,7 @@ pub enum Event {
     Act,
 }
 
-pub struct Agenda {
+pub struct State {
     waiting: Vec<Application>,
     /// The current epoch, and when this node first saw it.
     epoch_since: (Epoch, Instant),
@@ -122,15 +122,15 @@ impl Steward {
         waited >= TURN * ahead.len() as u32
     }
 
-    fn act(&self, agenda: &mut Agenda) {
+    fn act(&self, state: &mut State) {
         let ring = self.view.ring();
-        if agenda.epoch_since.0 != ring.epoch {
-            agenda.epoch_since = (ring.epoch, Instant::now());
+        if state.epoch_since.0 != ring.epoch {
+            state.epoch_since = (ring.epoch, Instant::now());
         }
-        if agenda.work.as_ref().is_some_and(|work| !work.is_finished()) {
+        if state.work.as_ref().is_some_and(|work| !work.is_finished()) {
             return;
         }
-        let (steward, age) = (self.clone(), agenda.epoch_since.1.elapsed());
+        let (steward, age) = (self.clone(), state.epoch_since.1.elapsed());
         let work = if ring.has_removed(self.me.id()) {
             return self.board.end(Error::removed(self.me.id()));
         } else if ring.member(self.me.id()).is_none() {
@@ -140,7 +140,7 @@ impl Steward {
             // It was evicted, and is welcome back with its extents.
             rare::EVICTED_RETURNED.note();
             async move { steward.join(None).await }.boxed()
-        } else if let Some(proposal) = self.proposal(&ring, age, &mut agenda.waiting) {
+        } else if let Some(proposal) = self.proposal(&ring, age, &mut state.waiting) {
             async move { steward.advance(ring, Some(proposal)).await }.boxed()
         } else if ring.next.is_some() && self.is_my_turn(&ring, age) {
             async move { steward.advance(ring, None).await }.boxed()
@@ -148,7 +148,7 @@ impl Steward {
             return;
         };
         let warn = |error| tracing::warn!(%error, "the ring cannot change for now");
-        agenda.work = Some(self.rpc.env.spawn(work.map(move |ended| ended.unwrap_or_else(warn))));
+        state.work = Some(self.rpc.env.spawn(work.map(move |ended| ended.unwrap_or_else(warn))));
     }
 
     /// What this member wants to follow `ring`, which it has known for `age`.
@@ -236,38 +236,38 @@ impl Steward {
 
 impl Actor for Steward {
     type Msg = Event;
-    type State = Agenda;
+    type State = State;
     type Arguments = ();
 
     async fn pre_start(
         &self,
         myself: ActorRef<Event>,
         (): (),
-    ) -> Result<Agenda, ActorProcessingErr> {
+    ) -> Result<State, ActorProcessingErr> {
         myself.send_message(Event::Tick)?;
-        Ok(Agenda { waiting: Vec::new(), epoch_since: (Epoch(0), Instant::now()), work: None })
+        Ok(State { waiting: Vec::new(), epoch_since: (Epoch(0), Instant::now()), work: None })
     }
 
     async fn handle(
         &self,
         myself: ActorRef<Event>,
         event: Event,
-        agenda: &mut Agenda,
+        state: &mut State,
     ) -> Result<(), ActorProcessingErr> {
         match event {
             Event::Join(joiner, noted) => {
-                agenda.waiting.retain(|waiting| waiting.member.id() != joiner.member.id());
-                if agenda.waiting.len() < MAX_WAITING {
-                    agenda.waiting.push(joiner);
+                state.waiting.retain(|waiting| waiting.member.id() != joiner.member.id());
+                if state.waiting.len() < MAX_WAITING {
+                    state.waiting.push(joiner);
                     myself.send_after(GATHER, || Event::Act);
                 }
                 noted.send(()).ok();
             }
             Event::Tick => {
                 myself.send_after(TICK, || Event::Tick);
-                self.act(agenda);
+                self.act(state);
             }
-            Event::Act => self.act(agenda),
+            Event::Act => self.act(state),
         }
         Ok(())
     }

@@ -23,7 +23,7 @@ const COMPARE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The swarm as this node sees it for one turn.
 #[derive(Clone)]
-pub struct Outlook {
+pub struct Census {
     pub ring: Arc<Ring>,
     /// Down for so long that others take their place.
     pub absent: BTreeSet<NodeId>,
@@ -52,7 +52,7 @@ pub struct Finding {
     pub is_misplaced: bool,
 }
 
-impl Outlook {
+impl Census {
     /// The nodes that an extent of `group` belongs on, given those that have it.
     fn wanted(&self, group: Group, holders: &[NodeId]) -> Vec<&Member> {
         let mut able = self.ring.holders(group.arc());

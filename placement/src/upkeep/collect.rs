@@ -89,15 +89,15 @@ impl Chore for Collect {
     }
 }
 
-/// Notes which extents of `paths` are unreferenced, and returns those that have been so for long
-/// enough, with the fence raised above them.
-async fn each_path(
+/// Notes which extents of `paths` are unreferenced. If it `may_fence`, it returns those that have
+/// been so for long enough, with the fence raised above them.
+async fn condemn_all(
     node: &Node,
     paths: BTreeSet<FilePath>,
-    fences: bool,
+    may_fence: bool,
 ) -> Vec<(FilePath, Vec<ExtentId>)> {
     let one = |path: FilePath| async move {
-        let doomed = condemn(node, &path, fences).await;
+        let doomed = condemn(node, &path, may_fence).await;
         let doomed = doomed.inspect_err(|_| node.board.to_collect.note(path.clone(), RETRY_AFTER));
         doomed.ok().filter(|ids| !ids.is_empty()).map(|ids| (path, ids))
     };
@@ -108,13 +108,13 @@ async fn each_path(
 
 /// Brings the board's list of unreferenced extents up to date for `paths`.
 pub async fn look_at(node: &Node, paths: BTreeSet<FilePath>) {
-    each_path(node, paths, false).await;
+    condemn_all(node, paths, false).await;
 }
 
 async fn collect(node: &Node, paths: BTreeSet<FilePath>) {
     // Listed once, after the last fence: whoever pins later reads a head without these extents.
     let pins = OnceCell::<BTreeMap<FilePath, Revision>>::new();
-    for (path, ids) in each_path(node, paths, true).await {
+    for (path, ids) in condemn_all(node, paths, true).await {
         let deleting = async {
             let pinned = pins.get_or_try_init(|| node.files.pins()).await?.get(&path).copied();
             let is_free = |id: &ExtentId| {
@@ -137,7 +137,7 @@ async fn collect(node: &Node, paths: BTreeSet<FilePath>) {
     }
 }
 
-async fn condemn(node: &Node, path: &FilePath, fences: bool) -> Result<Vec<ExtentId>> {
+async fn condemn(node: &Node, path: &FilePath, may_fence: bool) -> Result<Vec<ExtentId>> {
     let Some(Look { sight, unused }) = look(node, path).await? else { return Ok(Vec::new()) };
     let (ring, now) = (node.files.view.ring(), Instant::now());
     let grace = ring.settings.collection_grace();
@@ -160,7 +160,7 @@ async fn condemn(node: &Node, path: &FilePath, fences: bool) -> Result<Vec<Exten
         node.board.to_collect.note(path.clone(), grace.saturating_sub(age).max(TURN_EVERY));
         ripe.extend((age >= grace).then_some((id, stamp)));
     }
-    let Some(fence) = above(&ripe).filter(|_| fences && !ring.awaits_fsck) else {
+    let Some(fence) = above(&ripe).filter(|_| may_fence && !ring.awaits_fsck) else {
         return Ok(Vec::new());
     };
 

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use super::{
     Chore, Node, TURN_EVERY,
-    census::{Comparison, Finding, Outlook},
+    census::{Census, Comparison, Finding},
     collect,
 };
 use crate::{
@@ -68,8 +68,10 @@ pub struct Repair {
     full_since: BTreeMap<NodeId, Instant>,
     /// Groups that grew during the last turn. Their writers get one more to place the other copies.
     grown: BTreeSet<Group>,
-    /// Groups that belong on a silent or a full node, and when to ask again even if it stays so.
-    unconfirmed: (BTreeSet<Group>, Option<Instant>),
+    /// Groups that belong on a silent or a full node.
+    unconfirmed: BTreeSet<Group>,
+    /// When to compare those again, even if no node has come back.
+    confirm_at: Option<Instant>,
     needs: BTreeMap<Group, Need>,
 }
 
@@ -77,28 +79,28 @@ impl Chore for Repair {
     const NAME: &'static str = "repair";
 
     async fn turn(&mut self, node: &Node) -> Result<()> {
-        let outlook = self.outlook(node);
-        if outlook.ring.member(node.id).is_none() {
+        let census = self.census(node);
+        if census.ring.member(node.id).is_none() {
             return Ok(());
         }
-        let groups = self.groups_to_compare(node, &outlook);
+        let groups = self.groups_to_compare(node, &census);
         for some in groups.chunks(GROUPS_COMPARED_AT_ONCE) {
             let mut different = Vec::new();
-            for (group, comparison) in outlook.compare(node, some).await {
+            for (group, comparison) in census.compare(node, some).await {
                 match comparison {
                     Comparison::Different => different.push(group),
                     _ => _ = self.needs.remove(&group),
                 }
                 if comparison == Comparison::Unconfirmed
-                    || outlook.stands_in_for_the_full(node.id, group)
+                    || census.stands_in_for_the_full(node.id, group)
                 {
-                    self.unconfirmed.0.insert(group);
+                    self.unconfirmed.insert(group);
                 }
             }
-            self.note(node, &different, &outlook.examine(node, &different).await, 0);
+            self.note(node, &different, &census.examine(node, &different).await, 0);
         }
-        self.report(node, &outlook);
-        mend_damaged(node, &outlook).await;
+        self.report(node, &census);
+        mend_damaged(node, &census).await;
 
         let (began, mut due) = (Instant::now(), Vec::new());
         due.extend(
@@ -111,12 +113,11 @@ impl Chore for Repair {
         for some in due.chunks(GROUPS_REPAIRED_AT_ONCE) {
             let groups: Vec<_> = some.iter().map(|(group, _)| *group).collect();
             self.repair(node, &groups).await;
-            let (outlook, attempts) = (self.outlook(node), some[0].1.attempts + 1);
-            self.note(node, &groups, &outlook.examine(node, &groups).await, attempts);
+            let (census, attempts) = (self.census(node), some[0].1.attempts + 1);
+            self.note(node, &groups, &census.examine(node, &groups).await, attempts);
             self.unconfirmed
-                .0
-                .extend(groups.iter().filter(|it| outlook.stands_in_for_the_full(node.id, **it)));
-            self.report(node, &outlook);
+                .extend(groups.iter().filter(|it| census.stands_in_for_the_full(node.id, **it)));
+            self.report(node, &census);
             // The swarm may have changed, and something more urgent come up.
             if began.elapsed() > 2 * TURN_EVERY {
                 break;
@@ -127,13 +128,13 @@ impl Chore for Repair {
 }
 
 impl Repair {
-    fn outlook(&mut self, node: &Node) -> Outlook {
+    fn census(&mut self, node: &Node) -> Census {
         let (ring, peers) = (node.files.view.ring(), &node.files.rpc.peers);
         let is_urged = node.board.urged_at.lock().is_some_and(|time| time.elapsed() < URGED_FOR);
         let patience = if is_urged { Duration::ZERO } else { ring.settings.repair_after };
         let others = || ring.members.iter().map(Member::id).filter(|id| *id != node.id);
         self.full_since.retain(|_, since| since.elapsed() < FULL_FOR);
-        Outlook {
+        Census {
             absent: others().filter(|id| peers.has_been_down_for(*id, patience)).collect(),
             silent: others().filter(|id| peers.doubts(*id)).collect(),
             full: self.full_since.keys().copied().collect(),
@@ -141,25 +142,25 @@ impl Repair {
         }
     }
 
-    fn groups_to_compare(&mut self, node: &Node, outlook: &Outlook) -> Vec<Group> {
+    fn groups_to_compare(&mut self, node: &Node, census: &Census) -> Vec<Group> {
         let (mut stock, now) = (node.shelf.stock(), Instant::now());
         let mut groups = std::mem::replace(&mut self.grown, std::mem::take(&mut stock.grown));
         let still_holds = self.basis.as_ref().is_some_and(|(members, absent, since)| {
-            (members, absent) == (&outlook.ring.members, &outlook.absent)
+            (members, absent) == (&census.ring.members, &census.absent)
                 && since.elapsed() < COMPARE_ALL_EVERY
         });
         if !still_holds {
-            self.basis = Some((outlook.ring.members.clone(), outlook.absent.clone(), now));
+            self.basis = Some((census.ring.members.clone(), census.absent.clone(), now));
             groups = stock.groups();
         }
-        let has_returned = self.silent.difference(&outlook.silent).next().is_some();
-        self.silent.clone_from(&outlook.silent);
+        let has_returned = self.silent.difference(&census.silent).next().is_some();
+        self.silent.clone_from(&census.silent);
         if has_returned {
             self.needs.values_mut().for_each(|need| need.due = now);
         }
-        if has_returned || self.unconfirmed.1.is_none_or(|due| due <= now) {
-            groups.append(&mut self.unconfirmed.0);
-            self.unconfirmed.1 = Some(now + MAX_RETRY_DELAY);
+        if has_returned || self.confirm_at.is_none_or(|due| due <= now) {
+            groups.append(&mut self.unconfirmed);
+            self.confirm_at = Some(now + MAX_RETRY_DELAY);
         }
         groups.into_iter().collect()
     }
@@ -190,7 +191,7 @@ impl Repair {
         }
     }
 
-    fn report(&self, node: &Node, outlook: &Outlook) {
+    fn report(&self, node: &Node, census: &Census) {
         let is_empty = node.shelf.stock().good.is_empty();
         let mut backlog = node.board.backlog.lock();
         backlog.under_replicated = self.needs.values().map(|need| need.under_replicated).sum();
@@ -198,13 +199,13 @@ impl Repair {
         let fewest = self.needs.values().map(|need| need.fewest_copies).min();
         backlog.fewest_copies = fewest.and_then(|copies| copies.try_into().ok());
         *node.board.drained_in.lock() =
-            (is_empty && backlog.deferred == 0).then_some(outlook.ring.epoch);
+            (is_empty && backlog.deferred == 0).then_some(census.ring.epoch);
     }
 
     async fn repair(&mut self, node: &Node, groups: &[Group]) {
-        let outlook = self.outlook(node);
-        let Some(me) = outlook.ring.member(node.id) else { return };
-        let mut findings = outlook.examine(node, groups).await;
+        let census = self.census(node);
+        let Some(me) = census.ring.member(node.id) else { return };
+        let mut findings = census.examine(node, groups).await;
         findings.sort_by_key(|finding| finding.holders.len());
         let mut tagged = Vec::new();
         for finding in findings.iter().filter(|finding| !finding.lacking.is_empty()) {
@@ -240,7 +241,7 @@ impl Repair {
             }
         }
         let misplaced = findings.iter().filter(|finding| finding.is_misplaced);
-        drop_surplus(node, &outlook, misplaced.map(|finding| finding.id).collect()).await;
+        drop_surplus(node, &census, misplaced.map(|finding| finding.id).collect()).await;
     }
 }
 
@@ -254,16 +255,15 @@ async fn request(node: &Node, to: Contact, pull: Pull) -> (NodeId, Result<(), Sh
 }
 
 /// Fetches this node's bad copies anew, a few each turn.
-async fn mend_damaged(node: &Node, outlook: &Outlook) {
-    let Some(me) = outlook.ring.member(node.id) else { return };
+async fn mend_damaged(node: &Node, census: &Census) {
+    let Some(me) = census.ring.member(node.id) else { return };
     let ids: Vec<_> = {
         let (stock, from) = (node.shelf.stock(), ExtentId(node.files.rpc.env.random()));
         // From a random place, so that those that cannot be mended do not hold up the rest.
         stock.damaged.range(from..).chain(stock.damaged.range(..from)).take(256).copied().collect()
     };
     for (id, found) in node.files.extents.locate(ids, Depth::Listed).await {
-        let source =
-            node.files.rpc.env.pick(&found.holders).and_then(|id| outlook.ring.member(*id));
+        let source = node.files.rpc.env.pick(&found.holders).and_then(|id| census.ring.member(*id));
         if let (Some(source), Ok(Some(tag))) = (source, node.shelf.tag(id).await) {
             let pull = Pull { id, stored_bytes: tag.stored_bytes, from: source.contact.clone() };
             request(node, me.contact.clone(), pull).await.1.ok();
@@ -273,14 +273,14 @@ async fn mend_damaged(node: &Node, outlook: &Outlook) {
 
 /// G7: a copy is dropped only when enough nodes that rank higher have verified theirs, in the same
 /// settled epoch. Each of those drops its own only on the word of nodes that rank higher still.
-async fn drop_surplus(node: &Node, outlook: &Outlook, ids: Vec<ExtentId>) {
-    let ring = &outlook.ring;
+async fn drop_surplus(node: &Node, census: &Census, ids: Vec<ExtentId>) {
+    let ring = &census.ring;
     let mut questions = BTreeMap::<&Contact, Vec<ExtentId>>::new();
     for id in ids.into_iter().filter(|_| ring.next.is_none()) {
         let higher =
             ring.holders(id.group().arc()).into_iter().take_while(|other| other.id() != node.id);
         for other in
-            higher.filter(|other| other.takes_extents() && !outlook.silent.contains(&other.id()))
+            higher.filter(|other| other.takes_extents() && !census.silent.contains(&other.id()))
         {
             questions.entry(&other.contact).or_default().push(id);
         }
@@ -296,7 +296,7 @@ async fn drop_surplus(node: &Node, outlook: &Outlook, ids: Vec<ExtentId>) {
             vouched.entry(*id).or_default().push(other.id);
         }
     }
-    vouched.retain(|id, holders| outlook.suffice(id.group(), holders));
+    vouched.retain(|id, holders| census.suffice(id.group(), holders));
     let (_held, current) = node.files.view.hold().await;
     if current.epoch == ring.epoch && !vouched.is_empty() {
         rare::SURPLUS_DROPPED.note();
