@@ -40,6 +40,13 @@ impl Piece {
         let Range { start, end } = self.clip(offset, range);
         (offset.max(range.start), Self { start, length: end - start, ..self })
     }
+
+    /// The part of its extent that holds the bytes `wanted` of a file, when it lies at `offset`.
+    pub(super) fn clip(&self, offset: u64, wanted: &Range<u64>) -> Range<u32> {
+        let within =
+            |at: u64| self.start + at.saturating_sub(offset).min(self.length.into()) as u32;
+        within(wanted.start)..within(wanted.end)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -215,15 +222,6 @@ impl Manifest {
             }
             end = offset;
         }
-    }
-}
-
-impl Piece {
-    /// The part of its extent that holds the bytes `wanted` of a file, when it lies at `offset`.
-    pub(super) fn clip(&self, offset: u64, wanted: &Range<u64>) -> Range<u32> {
-        let within =
-            |at: u64| self.start + at.saturating_sub(offset).min(self.length.into()) as u32;
-        within(wanted.start)..within(wanted.end)
     }
 }
 

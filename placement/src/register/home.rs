@@ -89,6 +89,16 @@ pub struct Gist {
     pub summary: Bytes,
 }
 
+impl Gist {
+    pub fn is_tombstone(&self) -> bool {
+        self.summary.is_empty()
+    }
+
+    pub fn is_of(&self, entry: &CatalogEntry) -> bool {
+        (self.revision, &self.summary) == (entry.revision, &entry.value)
+    }
+}
+
 /// Asks under which ballots a node has accepted these registers, if it has.
 #[derive(Serialize, Deserialize)]
 pub struct Glance {
@@ -99,16 +109,6 @@ pub struct Glance {
 impl Call for Glance {
     const METHOD: &'static str = "register.glance";
     type Reply = Verdict<Vec<Option<Ballot>>>;
-}
-
-impl Gist {
-    pub fn is_tombstone(&self) -> bool {
-        self.summary.is_empty()
-    }
-
-    pub fn is_of(&self, entry: &CatalogEntry) -> bool {
-        (self.revision, &self.summary) == (entry.revision, &entry.value)
-    }
 }
 
 #[derive(Clone)]

@@ -70,6 +70,20 @@ pub struct Member {
     pub(crate) since: Epoch,
 }
 
+impl Member {
+    pub(crate) fn new(contact: Contact, zone: String, capacity_bytes: u64) -> Self {
+        Self { contact, zone, capacity_bytes, standing: Standing::Full, since: Epoch(1) }
+    }
+
+    pub(crate) fn takes_extents(&self) -> bool {
+        self.standing == Standing::Full
+    }
+
+    pub fn id(&self) -> NodeId {
+        self.contact.id
+    }
+}
+
 /// What a path with no head inherits from all the tombstones that may have been purged.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Floor {
@@ -90,20 +104,6 @@ impl Floor {
             generation: self.generation.max(other.generation),
             version: self.version.max(other.version),
         }
-    }
-}
-
-impl Member {
-    pub(crate) fn new(contact: Contact, zone: String, capacity_bytes: u64) -> Self {
-        Self { contact, zone, capacity_bytes, standing: Standing::Full, since: Epoch(1) }
-    }
-
-    pub(crate) fn takes_extents(&self) -> bool {
-        self.standing == Standing::Full
-    }
-
-    pub fn id(&self) -> NodeId {
-        self.contact.id
     }
 }
 
