@@ -44,6 +44,7 @@ struct Inner {
     stopping: CancellationToken,
 }
 
+/// Work that gets a task of its own if it is dropped before its end. See [`Env::see_through`].
 struct Unfinished<T: Send + 'static>(Env, Option<BoxFuture<'static, T>>);
 
 impl<T: Send + 'static> Drop for Unfinished<T> {

@@ -29,7 +29,7 @@ pub enum Fault {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Problem {
     pub path: FilePath,
-    /// Empty if no bytes of the file are concerned, but only its receipts.
+    /// Empty if no bytes of the file are concerned, but only its receipts or its label.
     pub range: Range<u64>,
     pub fault: Fault,
 }
@@ -43,7 +43,7 @@ pub struct Audit {
     pub under_replicated: u64,
     pub corrupt: u64,
     pub lost: u64,
-    /// The first few thousand, with neighbouring ranges joined.
+    /// The first 10,000, with neighbouring ranges joined.
     pub problems: Vec<Problem>,
 }
 

@@ -11,7 +11,7 @@ pub struct Packet {
     pub bulk: Bytes,
 }
 
-/// Calls wait only behind calls of their own lane.
+/// Calls wait only behind calls of their own lane. The transport lists their limits in this order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Lane {
     /// SWIM, so that a busy node is not taken for a dead one.

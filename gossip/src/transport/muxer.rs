@@ -19,7 +19,7 @@ use super::tls::Secured;
 /// One stream too many makes yamux close the connection, so this is far above what the lanes use.
 const MAX_STREAMS: usize = 2048;
 const FRAME_BYTES: usize = 128 << 10;
-/// Bodies that are larger pass it by.
+/// The buffer in which frames gather. Larger ones go straight to the socket.
 const GATHERED_BYTES: usize = 32 << 10;
 
 pub struct Muxer {

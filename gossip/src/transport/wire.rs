@@ -11,6 +11,7 @@ use crate::{Refusal, seam::Packet};
 
 pub const MAX_FRAME_BYTES: usize = 4 << 20;
 pub const MAX_BULK_BYTES: usize = 32 << 20;
+/// Bulk of up to this size leaves in one write with its frame.
 const JOINED_BYTES: usize = 8 << 10;
 
 pub fn check_sizes(frame: usize, bulk: usize) -> Result<(), Refusal> {
@@ -57,7 +58,7 @@ async fn read_bytes(stream: &mut (impl AsyncRead + Unpin), length: u32) -> io::R
 pub async fn write(stream: &mut (impl AsyncWrite + Unpin), packet: &Packet) -> io::Result<()> {
     check_sizes(packet.frame.len(), packet.bulk.len()).map_err(io::Error::other)?;
     let header = packet.frame.len() as u64 | (packet.bulk.len() as u64) << 32;
-    // Each write is a frame, which costs more than copying a few bytes.
+    // Each write is a frame of yamux, which costs more than copying a few bytes.
     let (near, far) =
         packet.bulk.split_at(if packet.bulk.len() <= JOINED_BYTES { packet.bulk.len() } else { 0 });
     stream.write_all(&[&header.to_le_bytes()[..], &packet.frame, near].concat()).await?;

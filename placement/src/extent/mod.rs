@@ -60,7 +60,8 @@ impl Copies {
         self.0.clamp(1, Self::MAX).into()
     }
 
-    /// The fewest that a write may be acknowledged with: all, if two more nodes than that exist.
+    /// The fewest that a write may be acknowledged with. It allows for two nodes being down, but
+    /// not by going below two copies (G1).
     fn fewest(self, nodes: usize) -> usize {
         self.count().min(nodes.saturating_sub(2).max(nodes.min(2)))
     }

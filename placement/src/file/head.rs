@@ -79,6 +79,7 @@ pub struct Head {
     pub fence: Revision,
     /// Writes that are still storing extents, and until when each is believed to be.
     pub(super) open: Vec<(WriteId, Timestamp)>,
+    /// The receipts of recent operations, for their retries.
     pub(super) calls: Ledger,
     /// Appends that could be deferred. These outlive the file: a node that delivers one late
     /// must not bring back what was removed.
@@ -102,8 +103,9 @@ pub(super) struct File {
     pub label: Label,
     /// The version at which it got that label.
     pub labelled: Version,
-    /// See [`super::operation::Merge`].
+    /// Nothing before this offset is worth merging.
     pub merged_to: u64,
+    /// The last version at which nothing at all was.
     pub merged_at: Version,
     /// Appends by the id that their user chose. These end with the generation: who removes a file
     /// and loads it again wants the same ids to land again.

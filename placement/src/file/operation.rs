@@ -190,6 +190,7 @@ pub struct Written {
 /// take effect after its retry had been refused, and the client told so.
 pub type Outcome = Result<Written, Refused>;
 
+/// Receipts store it by its variant's number, so a new variant goes last.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Refused {
     NotFound,

@@ -71,7 +71,8 @@ pub struct Upload {
 }
 
 impl Files {
-    /// `bytes`, ready to be appended to the file, or to be put if they are kept as it is.
+    /// `bytes`, ready to be appended. If they need extents of their own, those get as many copies
+    /// as the file has, so a put can use them only if it asks for no more.
     pub async fn payload(
         &self,
         path: &FilePath,

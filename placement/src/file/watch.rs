@@ -15,7 +15,7 @@ use crate::{FilePath, Result, upkeep::Board};
 const TURN: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(200);
 
-/// Held until the node's catalog is past that revision, or for a [`TURN`]. Answered with which.
+/// Answered with true once the node's catalog is past that revision, or false after a [`TURN`].
 #[derive(Serialize, Deserialize)]
 struct Watch(FilePath, Revision);
 

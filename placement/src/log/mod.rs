@@ -46,12 +46,17 @@ pub const PAGE_ROWS: usize = 1024;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Space {
+    /// By a register's name. The note is a `Gist`, and the body is the value's.
     Accepted = b'a',
+    /// By an extent's id. The note is a `Tag`, and the body is the extent unless that is a file.
     Extent = b'e',
+    /// The node's identity, its ring, and the number of its oldest segment.
     Node = b'n',
-    /// The extents again, by the path that owns them.
+    /// The extents again, by the path that owns them. The note is their write and their stamp.
     Owned = b'o',
+    /// By a register's name. The note is a `Ballot`.
     Promised = b'p',
+    /// Deferred appends. The note is the path, and the body is a `Stash` and then the bytes.
     Spool = b's',
 }
 

@@ -36,6 +36,7 @@ pub enum Request {
 #[derive(Clone)]
 pub struct Writer(pub(super) Arc<Shared>);
 
+/// The group that is gathering, and what is known of the log's tail, where it will go.
 #[derive(Default)]
 pub struct Group {
     records: Vec<Record>,
@@ -66,7 +67,7 @@ impl Writer {
         }
     }
 
-    /// Later answers assume that a failed group never happened: make that true.
+    /// Cuts off what a failed group has left, since later answers assume that it never happened.
     async fn clean_end(&self, group: &mut Group) -> io::Result<Position> {
         let end = self.0.fresh.lock().end;
         if !group.tail_is_clean {
@@ -78,7 +79,7 @@ impl Writer {
         Ok(end)
     }
 
-    /// In any segment but the last, zeros would be taken for lost records.
+    /// Cuts off the padding too. In any segment but the last, it would be taken for lost records.
     async fn bare_end(&self, group: &mut Group) -> io::Result<Position> {
         group.tail_is_clean &= group.padded_to == 0;
         self.clean_end(group).await

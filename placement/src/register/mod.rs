@@ -82,7 +82,7 @@ impl Ballot {
 pub struct Value {
     /// Higher in every value that is derived from this one.
     pub revision: Revision,
-    /// What the catalog shows of it. It is empty for a tombstone.
+    /// What the catalog shows of it. It is empty for a tombstone that has nothing left to expire.
     pub summary: Bytes,
     pub body: Bytes,
 }

@@ -27,7 +27,7 @@ const HEAD_START: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Groom {
-    /// The ring that the last sweep began in, and the arcs' homes in it.
+    /// The ring that the last sweep began in, and this node's rank among each arc's homes in it.
     swept_in: Option<(Arc<Ring>, Vec<Option<usize>>)>,
     /// What the sweep has not reached, last first. The catalog is `None`.
     unswept: Vec<(Option<Space>, KeyRange)>,

@@ -12,8 +12,8 @@
 //! | `courier` | deferred appends |
 //! | `janitor` | the space of the log and of the indexes |
 //!
-//! None has a leader or a queue on disk. Each is told what has changed, on the [`Board`], and
-//! looks at everything that the node holds once after a start.
+//! None has a leader, and only the courier has a queue on disk. The others are told what has
+//! changed, on the [`Board`], and look at everything that the node holds once after a start.
 
 mod agenda;
 mod board;

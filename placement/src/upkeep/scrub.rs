@@ -9,6 +9,8 @@ use crate::{ExtentId, Result};
 
 /// A hand that goes round all ids and segments. It starts where the wall clock says, so that a
 /// node that is often restarted does not read the same part each time.
+///
+/// It holds where the hand stands, and since when.
 #[derive(Default)]
 pub struct Scrub(Option<(u64, Instant)>);
 
