@@ -9,125 +9,44 @@
 //! committed, and so never has to ask what became of a write.
 
 mod follow;
+mod keys;
 mod layers;
-pub mod record;
+mod library;
+mod record;
 mod run;
+mod shelf;
 mod tiers;
+mod upkeep;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::time::Duration;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use dunlin_gossip::codec;
 use dunlin_placement::{
     Attributes, Condition, Error as Cause, FilePath, Files, Snapshot, Store, Version, Written,
 };
-use dunlin_query::stream::Reader;
-use futures::future::try_join_all;
-use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 pub use self::{
     follow::Follower,
-    layers::{Entry, Layers},
+    keys::{number_in, past, record_key, sortable, space},
+    layers::Entry,
+    library::Library,
     record::{Bookmark, Cursor, Event, Faults, Header, Marks, Position, Record, Standing, garbled},
-    run::{Cache, Listing, Run},
+    run::Cache,
+    shelf::Shelf,
 };
-use self::{record::put_field, tiers::Job};
+use self::{
+    layers::Layers, library::Share, record::put_field, tiers::Job, upkeep::WORTH_A_RUN_BYTES,
+};
 use crate::{Result, bell, row};
 
-/// The first byte of each key.
-pub mod space {
-    /// A table's rows, by id. An event with such an id is the entry's change too.
-    pub const ROW: u8 = b'r';
-    /// A table's records, by their last position.
-    pub const RECORD: u8 = b'p';
-    /// The id of an event that no entry follows.
-    pub const PASSING: u8 = b'-';
-    /// Which events of its inputs a fragment has shed.
-    pub const SHED: u8 = b'o';
-    /// After all keys.
-    pub const END: &[u8] = &[0xff];
-}
-
-const MIN_RECENT_BYTES: usize = 128 << 10;
-const MAX_RECENT_BYTES: usize = 24 << 20;
-/// What an entry takes in memory beside its bytes.
-const ENTRY_BYTES: usize = 144;
 const ARENA_BYTES: usize = 32 << 10;
-/// With so many, the owner waits for a merge.
-const MAX_RUNS: usize = 40;
 const QUIET_AFTER: Duration = Duration::from_secs(20);
 /// Whoever has more to write stops at about so many, and goes on in the next record.
 pub const RECORD_BYTES: usize = 1 << 20;
 const MAX_RECORD_BYTES: usize = 1 << 30;
 pub const READ_BYTES: u64 = 1 << 20;
-
-/// What the books of one node share.
-#[derive(Clone)]
-pub struct Library {
-    pub store: Store,
-    cache: Arc<Cache>,
-    recent_bytes: usize,
-    /// The books that have entries in memory.
-    writing: Arc<AtomicUsize>,
-}
-
-impl Library {
-    pub fn new(store: Store, memory_bytes: usize) -> Self {
-        // A book that is being flushed has its entries twice.
-        Self {
-            store,
-            cache: Cache::new(memory_bytes / 3),
-            recent_bytes: memory_bytes / 4,
-            writing: Arc::default(),
-        }
-    }
-}
-
-/// A book's label.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Shelf {
-    /// The runs have the entries of the records before this offset.
-    pub flushed: u64,
-    pub runs: Vec<Listing>,
-}
-
-impl Shelf {
-    pub async fn of(files: &Files, file: &Snapshot) -> Result<Self> {
-        let label = files.label(file).await?;
-        Ok(if label.is_empty() { Self::default() } else { codec::decode(&label)? })
-    }
-
-    pub async fn open(&self, reader: &Reader, cache: &Arc<Cache>) -> Result<Layers> {
-        let runs = self.runs.iter().map(|it| Run::open(it.clone(), reader.clone(), cache.clone()));
-        Ok(Layers { runs: try_join_all(runs).await?, ..Layers::default() })
-    }
-
-    /// Of the entries in memory it takes those that `is_wanted`.
-    pub async fn load(
-        &self,
-        files: &Files,
-        file: &Snapshot,
-        cache: &Arc<Cache>,
-        is_wanted: fn(&[u8]) -> bool,
-    ) -> Result<Layers> {
-        let (mut layers, mut offset) =
-            (self.open(&Reader::Client(files.clone().into()), cache).await?, self.flushed);
-        while offset < file.summary.size {
-            for record in Record::read(files, file, offset, 4 * READ_BYTES).await? {
-                layers.replay(&record, is_wanted);
-                offset = record.end;
-            }
-        }
-        Ok(layers)
-    }
-}
 
 /// The file, which is made empty if it is absent.
 pub async fn ensure(files: &Files, path: &FilePath) -> Result<Snapshot> {
@@ -149,18 +68,10 @@ pub async fn fence(files: &Files, file: &Snapshot) -> Result<Written, Cause> {
     files.append_if(&file.path, nothing, Condition::IfGeneration(file.summary.generation)).await
 }
 
-/// Counts a book among those that share the memory for entries.
-struct Share(Arc<AtomicUsize>);
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
-
 pub struct Book {
     library: Library,
     pub path: FilePath,
+    /// The version at which this owner took it.
     term: Version,
     pub version: Version,
     /// The offsets that the file has, and that of its last record.
@@ -168,7 +79,7 @@ pub struct Book {
     pub end: u64,
     last_record: u64,
     /// With what has not been committed.
-    pub layers: Layers,
+    layers: Layers,
     pub header: Header,
     pub committed: Header,
     /// Of the next record.
@@ -206,7 +117,7 @@ impl Book {
         };
         (book.term, book.layers) =
             (book.version, shelf.load(files, &file, &library.cache, |_| true).await?);
-        if !shelf.runs.is_empty() || file.summary.size > MIN_RECENT_BYTES as u64 / 4 {
+        if !shelf.runs.is_empty() || file.summary.size > WORTH_A_RUN_BYTES {
             book.sweep();
         }
         Ok(book)
@@ -280,7 +191,7 @@ impl Book {
         self.layers.recent.insert(value.split_to(key.len()), value);
     }
 
-    /// `value` is not empty.
+    /// An empty `value` deletes the entry.
     pub fn put(&mut self, key: &[u8], value: &[u8]) {
         put_field(&mut self.entries, &[key]);
         put_field(&mut self.entries, &[value]);
@@ -392,90 +303,8 @@ impl Book {
         self.begin_jobs()
     }
 
-    fn is_full(&mut self) -> bool {
-        let writing = &self.library.writing;
-        self.share.take_if(|_| self.layers.recent.is_empty() && self.flush.is_none());
-        if self.share.is_none() && !self.layers.recent.is_empty() {
-            writing.fetch_add(1, Relaxed);
-            self.share = Some(Share(writing.clone()));
-        }
-        let room = self.library.recent_bytes / writing.load(Relaxed).max(1);
-        self.unflushed_bytes() as usize + self.layers.recent.len() * ENTRY_BYTES
-            > room.clamp(MIN_RECENT_BYTES, MAX_RECENT_BYTES)
-    }
-
-    fn unflushed_bytes(&self) -> u64 {
-        self.end - self.flush.as_ref().map_or(self.flushed, |(_, offset)| *offset)
-    }
-
-    /// Takes in the runs that are ready, and waits for those that must be. If there are any, it
-    /// returns the runs that they replace.
-    async fn shelve(&mut self) -> Result<Option<Vec<FilePath>>> {
-        let (is_full, mut replaced) = (self.is_full(), None::<Vec<_>>);
-        if let Some((job, offset)) = self.flush.take_if(|(job, _)| is_full || job.has_ended()) {
-            self.layers.runs.splice(..0, job.run().await?);
-            (self.layers.frozen, self.flushed, replaced) = (None, offset, Some(Vec::new()));
-        }
-        let must_wait = self.layers.runs.len() >= MAX_RUNS;
-        for job in Vec::from_iter(self.merges.extract_if(.., |it| must_wait || it.has_ended())) {
-            let first = self
-                .layers
-                .runs
-                .iter()
-                .position(|it| job.replaces.contains(&it.listing.id))
-                .unwrap_or(0);
-            let old = self.layers.runs.splice(first..first + job.replaces.len(), job.run().await?);
-            replaced.get_or_insert_default().extend(old.map(|it| it.listing.pin.path().clone()));
-        }
-        Ok(replaced)
-    }
-
-    fn begin(&mut self, layers: Layers, is_bottom: bool) -> Result<Job> {
-        self.runs_begun += 1;
-        let path = tiers::run_path(&self.path, self.term, self.runs_begun)?;
-        Ok(Job::start(&self.library, path, layers, is_bottom))
-    }
-
-    fn begin_jobs(&mut self) -> Result<()> {
-        let is_worth_it = self.is_quiet() && self.unflushed_bytes() > MIN_RECENT_BYTES as u64 / 4;
-        if self.flush.is_none() && (self.is_full() || is_worth_it) {
-            let frozen = Some(Arc::new(std::mem::take(&mut self.layers.recent)));
-            self.layers.frozen.clone_from(&frozen);
-            let job =
-                self.begin(Layers { frozen, ..Layers::default() }, self.layers.runs.is_empty())?;
-            self.flush = Some((job, self.end));
-        }
-        let is_free =
-            |run: &Run| self.merges.iter().all(|it| !it.replaces.contains(&run.listing.id));
-        let sizes: Vec<_> =
-            self.layers.runs.iter().map(|it| is_free(it).then(|| it.bytes())).collect();
-        if let Some(range) = tiers::worth_merging(&sizes) {
-            let layers =
-                Layers { runs: self.layers.runs[range.clone()].to_vec(), ..Layers::default() };
-            let job = self.begin(layers, range.end == sizes.len())?;
-            self.merges.push(job);
-        } else if self.is_at_rest()
-            && self.runs_begun > 0
-            && self.swept.elapsed() > self.store().ring().settings.lease()
-        {
-            self.sweep();
-        }
-        Ok(())
-    }
-
-    /// No job is under way.
-    fn sweep(&mut self) {
-        let linked = self.layers.runs.iter().map(|it| it.listing.pin.path().clone()).collect();
-        tiers::sweep(&self.library, &self.path, (self.term, self.runs_begun + 1), linked);
-        self.swept = Instant::now();
-    }
-
     pub fn is_quiet(&self) -> bool {
         self.written.elapsed() > QUIET_AFTER
-    }
-
-    pub fn is_at_rest(&self) -> bool {
-        self.flush.is_none() && self.merges.is_empty()
     }
 
     /// How much of the log could go, once no reader needs what lies before `offset`.
@@ -493,23 +322,4 @@ impl Book {
         }
         Ok(())
     }
-}
-
-pub fn record_key(last: Position) -> Vec<u8> {
-    [&[space::RECORD][..], &last.0.to_be_bytes()].concat()
-}
-
-/// The smallest key that is greater than all that begin with `prefix`.
-pub fn past(prefix: &[u8]) -> Bytes {
-    dunlin_gossip::seam::KeyRange::with_prefix(prefix).end.unwrap_or(space::END.into())
-}
-
-/// Bytes that sort as the number does.
-pub fn sortable(number: i64) -> [u8; 8] {
-    (number ^ i64::MIN).to_be_bytes()
-}
-
-/// Of the first bytes, which [`sortable`] has made.
-pub fn number_in(bytes: &[u8]) -> Result<i64> {
-    Ok(i64::from_be_bytes(*bytes.first_chunk().ok_or_else(garbled)?) ^ i64::MIN)
 }

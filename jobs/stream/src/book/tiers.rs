@@ -74,7 +74,8 @@ impl Job {
         self.task.is_finished()
     }
 
-    pub async fn run(self) -> Result<Option<Arc<Run>>> {
+    /// Waits for its run. There is none if no entry was left.
+    pub async fn finish(self) -> Result<Option<Arc<Run>>> {
         self.task.await.ok().flatten().ok_or(Cause::from(ActorGone))?
     }
 }
