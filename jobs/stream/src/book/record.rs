@@ -16,7 +16,7 @@ use bytes::{Buf, BufMut, Bytes};
 use dunlin_gossip::{codec, seam::Timestamp};
 use dunlin_placement::{Error as Cause, Files, Snapshot};
 use futures::TryStreamExt;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::Result;
 
@@ -272,6 +272,11 @@ async fn read_whole(files: &Files, file: &Snapshot, range: std::ops::Range<u64>)
 }
 
 impl Header {
+    /// What its owner has put into `own`, or the default if that has yet to write anything.
+    pub fn decode_own<T: Default + DeserializeOwned>(&self) -> Result<T> {
+        Ok(if self.own.is_empty() { T::default() } else { codec::decode(&self.own)? })
+    }
+
     /// Of the last record, which is never trimmed.
     pub async fn last(files: &Files, file: Option<&Snapshot>) -> Result<Self> {
         let Some(file) = file.filter(|it| it.summary.size > 0) else { return Ok(Self::default()) };

@@ -99,7 +99,7 @@ async fn prefetch(book: &Book, events: &[u8]) -> Result<()> {
 
 impl Ledger {
     pub fn of(header: &Header) -> Result<Self> {
-        Ok(if header.own.is_empty() { Self::default() } else { codec::decode(&header.own)? })
+        header.decode_own()
     }
 
     pub fn store(&self, header: &mut Header) {

@@ -92,11 +92,7 @@ impl Joining {
             .filter
             .clone()
             .map(|it| Steps::new(&[Step::Filter(it)], &row::schema_of(types.concat()), evaluator));
-        let (agenda, bytes): (Agenda, [u64; 2]) = if book.header.own.is_empty() {
-            Default::default()
-        } else {
-            codec::decode(&book.header.own)?
-        };
+        let (agenda, bytes): (Agenda, [u64; 2]) = book.header.decode_own()?;
         let sides = [0, 1].map(|it| Side::new(SIDES[it], bytes[it]));
         Ok(Self { join, share, types, filter: filter.transpose()?, agenda, sides, decision: None })
     }

@@ -123,12 +123,7 @@ impl Session {
 
 impl Sessions {
     pub fn resume(keys: usize, gap: i64, share: Share, book: &Book) -> Result<Self> {
-        let agenda = if book.header.own.is_empty() {
-            Agenda::default()
-        } else {
-            codec::decode(&book.header.own)?
-        };
-        Ok(Self { keys, gap, share, agenda })
+        Ok(Self { keys, gap, share, agenda: book.header.decode_own()? })
     }
 
     fn new_number(&mut self) -> i64 {

@@ -57,20 +57,14 @@ pub struct Sink {
     held_bytes: usize,
 }
 
-impl State {
-    fn of(header: &Header) -> Result<Self> {
-        Ok(if header.own.is_empty() { Self::default() } else { codec::decode(&header.own)? })
-    }
-}
-
 impl Sink {
     /// The plan whose inputs the header's bookmarks are in, and whether its rows are the result yet.
     pub fn edition(header: &Header) -> Result<(Edition, bool)> {
-        State::of(header).map(|it| (it.edition, it.phase == Phase::Live))
+        header.decode_own::<State>().map(|it| (it.edition, it.phase == Phase::Live))
     }
 
     pub fn resume(book: &mut Book, edition: Edition, layout: u8) -> Result<Self> {
-        let mut state = State::of(&book.header)?;
+        let mut state: State = book.header.decode_own()?;
         if state.edition != edition {
             (state.edition, state.phase) = (edition, Phase::CatchingUp);
             (book.header.inputs, book.header.faults, book.header.has_caught_up) =
