@@ -5,13 +5,15 @@
 
 use std::time::Duration;
 
-use dunlin_query::{Catalog, Table};
+use dunlin_query::{Catalog, Table, stream::ObjectId};
 use tokio::time::Instant;
 
 use crate::{
     Result,
-    book::{Book, READ_BYTES, Record, Standing, record_key},
-    report, row,
+    book::{Book, Bookmark, READ_BYTES, Record, Standing, record_key},
+    ends::fragment_end,
+    plan::{Origin, Plan},
+    row,
 };
 
 /// The log keeps so many events for each row, however old they are.
@@ -52,12 +54,27 @@ impl History {
             // A query that is made after this listing begins at `start` or later.
             let mut needed = start;
             for reader in catalog.readers_of(table, false).await? {
-                needed = needed.min(report::needed_offset(catalog, &reader, table.id).await?);
+                needed = needed.min(needed_offset(catalog, &reader, table.id).await?);
             }
             book.trim(needed).await?;
         }
         Ok(Instant::now() >= self.due)
     }
+}
+
+/// The offset from which the query `reader` needs the book of the table `input`.
+async fn needed_offset(catalog: &Catalog, reader: &Table, input: ObjectId) -> Result<u64> {
+    let Some(query) = reader.query() else { return Ok(u64::MAX) };
+    let (plan, mut needed) = (Plan::of(query)?, u64::MAX);
+    for fragment in Vec::from_iter(plan.fragments(query.edition)) {
+        let is_it = |origin: &Origin| matches!(origin, Origin::Table { id, .. } if *id == input);
+        let numbers = plan.inputs(fragment.stage).enumerate().filter(|(_, it)| is_it(it.1));
+        for number in Vec::from_iter(numbers.map(|(number, _)| number)) {
+            let (_, header) = fragment_end(catalog.store.files(), reader, &plan, fragment).await?;
+            needed = needed.min(header.inputs.get(number).map_or(0, Bookmark::needed_offset));
+        }
+    }
+    Ok(needed)
 }
 
 /// Returns how soon there may be more to do.

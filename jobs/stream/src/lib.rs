@@ -27,6 +27,7 @@
 mod bell;
 mod book;
 mod crew;
+mod ends;
 mod folder;
 mod fragment;
 mod history;
