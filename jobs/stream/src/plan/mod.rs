@@ -6,6 +6,7 @@ mod calls;
 mod compile;
 mod prepare;
 mod score;
+mod stages;
 
 use std::fmt;
 
