@@ -1,7 +1,9 @@
-//! Leading a job: carrying out what its `Schedule` decides, and telling those who wait.
+//! Leading a job: carrying out what its `Schedule` decides.
 //!
 //! Nothing here waits. Liaisons talk to the workers and the scribe writes, each in a task that
 //! ends with the term.
+
+mod answers;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,8 +12,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use dunlin_gossip::{Contact, NodeId, codec, seam::Timestamp};
-use dunlin_placement::Error;
+use dunlin_gossip::{Contact, NodeId, seam::Timestamp};
 use parking_lot::Mutex;
 use ractor::RpcReplyPort;
 use tokio::{
@@ -20,16 +21,15 @@ use tokio::{
 };
 
 use super::{
-    GROUP,
     liaison::Liaison,
     member::{Mandate, Post, Task},
-    protocol::{Bulletin, HOLD, Milestone, Request},
+    protocol::{HOLD, Milestone},
     scribe::{Errand, Scribe},
 };
 use crate::{
-    Failure, LEASE, Report, State,
+    Failure, LEASE, State,
     journal::Submission,
-    schedule::{Results, Schedule},
+    schedule::Schedule,
     task::{Completion, Digest, Ending, Term},
     worker::protocol::{Dismiss, Roll},
 };
@@ -312,110 +312,5 @@ impl Leader {
         }
         self.errands.try_send(Errand::Close(self.report(state.clone(), true).into())).ok();
         self.phase = Phase::Closing { state, is_told };
-    }
-
-    pub fn answer(&mut self, request: Request, reply: RpcReplyPort<Bytes>) {
-        let milestone = match request {
-            Request::Inspect => None,
-            Request::Await(milestone) => Some(milestone),
-            Request::Replace(node) => {
-                self.schedule.lose_channels(node);
-                self.decide_soon();
-                Some(Milestone::Results)
-            }
-            Request::Cancel => {
-                if matches!(self.phase, Phase::Computing) {
-                    self.close(State::Cancelled);
-                }
-                Some(Milestone::Ended)
-            }
-            Request::Release(bytes) => {
-                self.bytes_returned = bytes;
-                self.let_go();
-                None
-            }
-        };
-        match milestone {
-            Some(milestone) => {
-                self.submitter_heard = Instant::now();
-                self.waiting.push((milestone, reply));
-            }
-            None => drop(reply.send(codec::encode(&self.bulletin(request == Request::Inspect)))),
-        }
-        self.tell(false);
-    }
-
-    /// Answers those whose milestone has been reached, or else `everyone`.
-    fn tell(&mut self, everyone: bool) {
-        if self.waiting.is_empty() {
-            return;
-        }
-        let has_ended = self.state().has_ended();
-        let (is_accepted, has_results) = (self.is_accepted, has_ended && self.results().is_some());
-        let is_due = |(milestone, _): &mut (Milestone, _)| match milestone {
-            Milestone::Accepted => everyone || is_accepted,
-            Milestone::Ended => everyone || has_ended,
-            Milestone::Results => everyone || has_results,
-        };
-        let due: Vec<_> = self.waiting.extract_if(.., is_due).collect();
-        if !due.is_empty() {
-            let bulletin = codec::encode(&self.bulletin(has_ended));
-            due.into_iter().for_each(|(_, reply)| drop(reply.send(bulletin.clone())));
-        }
-    }
-
-    fn state(&self) -> State {
-        match &self.phase {
-            Phase::Computing
-                if self.turn.is_none() && self.post.managers.turns.available_permits() == 0 =>
-            {
-                State::Queued
-            }
-            Phase::Serving(_) => State::Succeeded,
-            Phase::Closing { state, is_told: true } => state.clone(),
-            Phase::Computing | Phase::Committing | Phase::Closing { .. } => State::Running,
-        }
-    }
-
-    fn results(&self) -> Option<Result<Results, Error>> {
-        let gone = |cause: &str| Some(Err(Error::Failed(format!("its rows {cause}"))));
-        match self.phase {
-            Phase::Serving(published) => match self.schedule.results()? {
-                results if published.is_none_or(|digest| digest == results.digest) => {
-                    Some(Ok(results))
-                }
-                _ => gone(
-                    "were lost with a node, and a rerun did not give those that it has published",
-                ),
-            },
-            Phase::Closing { .. } => gone("are no longer kept"),
-            Phase::Computing | Phase::Committing => None,
-        }
-    }
-
-    fn bulletin(&self, with_vertices: bool) -> Bulletin {
-        Bulletin {
-            report: self.report(self.state(), with_vertices),
-            is_accepted: self.is_accepted,
-            results: self.results(),
-        }
-    }
-
-    fn report(&self, state: State, with_vertices: bool) -> Report {
-        let (me, Submission { graph, time }) = (self.term().leader, &self.submission);
-        let others = self.post.managers.group(self.post.job).into_iter().filter(|node| *node != me);
-        Report {
-            id: self.post.job,
-            title: graph.title.clone(),
-            owner: graph.owner.clone(),
-            state,
-            leader: me,
-            managers: [me].into_iter().chain(others).take(GROUP).collect(),
-            submitted: *time,
-            ended: self.ended,
-            bytes_returned: self.bytes_returned,
-            stages: self.schedule.report(with_vertices),
-            memo: graph.memo.clone(),
-        }
     }
 }
