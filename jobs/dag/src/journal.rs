@@ -35,10 +35,8 @@ pub struct Submission {
     pub time: dunlin_gossip::seam::Timestamp,
 }
 
-/// The identity of a write, and the version that it is to replace.
-pub type Terms = (Intent, Condition);
-
-pub type Write = (FilePath, Terms, Payload);
+/// With the identity of the write, and the version that it is to replace.
+pub type Write = (FilePath, (Intent, Condition), Payload);
 
 /// From here on the job's answer is fixed, and whoever leads only repeats these writes.
 #[derive(Clone, Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use tokio::{sync::Notify, time::timeout};
 
 use super::{
     leader::News,
-    member::{Post, Task as Spawned},
+    member::{Post, Spawned},
 };
 use crate::{
     task::{Attempt, Task, Term},

@@ -53,6 +53,7 @@ pub enum Event {
     Heard(Term, News, Option<RpcReplyPort<()>>),
 }
 
+/// How the tasks of one term reach their leader.
 #[derive(Clone)]
 pub struct Post {
     pub job: JobId,
@@ -73,13 +74,13 @@ impl Post {
         self.actor.send_message(Event::Heard(self.term, news, None)).ok();
     }
 
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> Task {
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> Spawned {
         AbortOnDropHandle::new(self.managers.rpc().env.spawn(task))
     }
 }
 
-/// It ends when it is dropped.
-pub type Task = AbortOnDropHandle<Option<()>>;
+/// A task that ends when this is dropped.
+pub type Spawned = AbortOnDropHandle<Option<()>>;
 
 pub struct Member {
     pub job: JobId,
@@ -96,7 +97,7 @@ impl Drop for Member {
 }
 
 pub enum Role {
-    Following { _task: Task },
+    Following { _task: Spawned },
     Leading(Box<Leader>),
 }
 

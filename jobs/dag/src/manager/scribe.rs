@@ -34,7 +34,7 @@ const PREPARED_AT_ONCE: usize = 16;
 const NAMED_IN_AN_ERROR: usize = 20;
 
 pub enum Errand {
-    /// With the parts of each output, and the digest of the results.
+    /// With the parts of each output, the files that vertices have named, and the digest of the results.
     Commit(Vec<Vec<Payload>>, Vec<NamedFile>, Digest),
     Close(Box<Report>),
 }

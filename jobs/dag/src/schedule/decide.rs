@@ -201,7 +201,7 @@ impl Schedule {
         };
         self.next_attempt = Attempt(ticket.attempt.0.wrapping_add(1));
         siting.count_start(node.id, if busy.is_some() { &[] } else { &vertex.near });
-        self.is_running(node.id, ticket, Duration::ZERO);
+        self.note_running(node.id, ticket, Duration::ZERO);
         Some((node, task))
     }
 }

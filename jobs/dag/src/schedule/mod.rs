@@ -127,7 +127,7 @@ impl Schedule {
     }
 
     /// Takes note of an unended attempt, which an earlier leader may have started.
-    pub fn is_running(&mut self, node: NodeId, ticket: Ticket, elapsed: Duration) {
+    pub fn note_running(&mut self, node: NodeId, ticket: Ticket, elapsed: Duration) {
         if let Some(vertex) = self.vertex(ticket.vertex) {
             vertex.running.retain(|running| running.ticket.attempt != ticket.attempt);
             vertex.running.push(Running { ticket, node, elapsed });

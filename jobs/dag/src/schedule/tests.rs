@@ -153,7 +153,7 @@ fn a_straggler_gets_one_duplicate_elsewhere_and_the_loser_is_stopped() {
     finish(&mut schedule, &scans[..1], 0);
     let slow = scans[1].1.ticket;
     let mut after = |seconds| {
-        schedule.is_running(NodeId(3), slow, Duration::from_secs(seconds));
+        schedule.note_running(NodeId(3), slow, Duration::from_secs(seconds));
         schedule.decide(&sites).start
     };
     let (early, late, later) = (after(3), after(4), after(60));

@@ -73,7 +73,10 @@ impl Manager {
         let Some(place) = group.iter().position(|it| it.id == me.id) else { return Ok(()) };
         let misses = match &leader {
             Some(leader) => match rpc.call(leader, &Leads(table.id), CALL_TIMEOUT).await {
-                Ok(true) => self.misses.remove(&leader.id).map_or(0, |_| 0),
+                Ok(true) => {
+                    self.misses.remove(&leader.id);
+                    0
+                }
                 answer => self.note_miss(leader.id, answer.err()),
             },
             None => self.note_miss(me.id, None),

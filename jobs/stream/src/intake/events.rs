@@ -90,7 +90,10 @@ impl<'a> Encoder<'a> {
             id.clear();
             cells.clear();
             match (key.is_empty(), kind, revised) {
-                (false, ..) => (id.push(space::ROW), keys.write(row, &mut id)).1,
+                (false, ..) => {
+                    id.push(space::ROW);
+                    keys.write(row, &mut id);
+                }
                 (true, EventKind::Insert, _) => {}
                 (true, _, Some(position)) => id = numbered_id(position),
                 (true, _, None) => {

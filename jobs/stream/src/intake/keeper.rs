@@ -58,17 +58,18 @@ struct Open {
     /// A moment, by both clocks, and where the log ended then.
     noted: (Instant, Timestamp, u64),
     /// Once a proxy has pushed.
-    edge: Option<Edge>,
+    sifting: Option<Sifting>,
 }
 
-struct Edge {
+/// What the stream's proxies are to do.
+struct Sifting {
     sieve: Sieve,
     id: SieveId,
     text: String,
     made: Instant,
 }
 
-impl Edge {
+impl Sifting {
     /// A proxy that has been idle may still go by what it was told long ago.
     fn refuses(&self, push: &Push, sampling: Option<f64>) -> bool {
         let least = sampling.map_or(1.0, |it| it / 2.0);
@@ -79,22 +80,22 @@ impl Edge {
 impl Open {
     /// Decides what its proxies are to do, and returns how much of the steward's `sampling` stands.
     async fn direct(&mut self, catalog: &Catalog, sampling: Option<f64>) -> Result<Option<f64>> {
-        self.edge.take_if(|it| it.made.elapsed() > SIEVE_LASTS);
-        let edge = match &mut self.edge {
-            Some(edge) => edge,
+        self.sifting.take_if(|it| it.made.elapsed() > SIEVE_LASTS);
+        let sifting = match &mut self.sifting {
+            Some(sifting) => sifting,
             none => {
                 let (sieve, text) = Sieve::of(catalog, &self.table).await?;
-                none.insert(Edge { id: sieve.id(), sieve, text, made: Instant::now() })
+                none.insert(Sifting { id: sieve.id(), sieve, text, made: Instant::now() })
             }
         };
-        let sampling = sampling.filter(|_| edge.sieve.may_sample);
+        let sampling = sampling.filter(|_| sifting.sieve.may_sample);
         let remark = sampling.map(|it| {
             format!(
                 "; they sample about {:.0}%, since every reader sheds",
                 10.0 * (10.0 * it).round()
             )
         });
-        let decision = edge.text.clone() + &remark.unwrap_or_default();
+        let decision = sifting.text.clone() + &remark.unwrap_or_default();
         if self.ledger.edge.decision.as_ref() != Some(&decision) {
             tracing::info!(stream = self.table.name, "{decision}");
             self.ledger.edge.decision = Some(decision);
@@ -116,8 +117,8 @@ impl Open {
             (self.book.version, self.book.header.position, Vec::new());
         for (push, _) in pushes {
             let had_awaited = !self.ledger.sources.awaited.is_empty();
-            if let Some(edge) = self.edge.as_ref().filter(|it| it.refuses(push, sampling)) {
-                verdicts.push(Verdict::SiftAgain(edge.sieve.clone()));
+            if let Some(sifting) = self.sifting.as_ref().filter(|it| it.refuses(push, sampling)) {
+                verdicts.push(Verdict::SiftAgain(sifting.sieve.clone()));
                 continue;
             }
             verdicts.push(match self.ledger.take(&mut self.book, &self.table, push).await? {
@@ -203,7 +204,7 @@ impl Keepers {
             book,
             history: History::default(),
             noted,
-            edge: None,
+            sifting: None,
         }))
     }
 

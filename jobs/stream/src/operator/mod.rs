@@ -2,7 +2,7 @@
 //!
 //! An operator is given [`Deltas`]: rows that are added, and rows that are taken back. It keeps its
 //! state in its fragment's book, and writes its own revisions there. Each row that it yields has an id
-//! that begins with the key by which its stage is divided, so all revisions of one id come from one
+//! that contains the key by which its stage is divided, so all revisions of one id come from one
 //! part, in their order.
 
 mod accumulator;

@@ -22,7 +22,7 @@ use tokio::{
 
 use super::{
     liaison::Liaison,
-    member::{Mandate, Post, Task},
+    member::{Mandate, Post, Spawned},
     protocol::{HOLD, Milestone},
     scribe::{Errand, Scribe},
 };
@@ -89,7 +89,7 @@ pub struct Leader {
 
     waiting: Vec<(Milestone, RpcReplyPort<Bytes>)>,
     submitter_heard: Instant,
-    _tasks: [Task; 3],
+    _tasks: [Spawned; 3],
 }
 
 impl Leader {
@@ -236,7 +236,7 @@ impl Leader {
         }
         roll.unended
             .into_iter()
-            .for_each(|(ticket, elapsed)| self.schedule.is_running(node, ticket, elapsed));
+            .for_each(|(ticket, elapsed)| self.schedule.note_running(node, ticket, elapsed));
         for ending in roll.endings {
             match ending {
                 Ending::Undone(ticket, setback) => self.schedule.undone(node, ticket, setback)?,
