@@ -4,9 +4,11 @@
 //! tokens: queries by sqlparser, and what SCOPE adds by hand. Every token keeps its place in the
 //! text, so errors can point at it.
 
+mod applying;
 mod blocks;
 mod changing;
 mod defining;
+mod mistake;
 mod role;
 mod sql;
 mod statement;
@@ -25,17 +27,18 @@ use datafusion::sql::sqlparser::{
 };
 
 pub use self::{
+    applying::{Applying, Operand},
     blocks::LuaBlock,
     changing::{Changing, OnDuplicate, Verb},
     defining::{ColumnSpec, Creation, Defining},
+    mistake::{Mistake, ScriptError},
     role::{Role, proofread},
     sql::Sql,
-    statement::{Applying, Operand, Output, Recipe, Statement, is_definition},
+    statement::{Output, Recipe, Statement, is_definition},
     streaming::{Alteration, Streaming},
     tokens::{Name, is_word},
     using::Using,
 };
-use crate::ScriptError;
 
 pub const MAX_SCRIPT_BYTES: usize = 1 << 20;
 const MAX_PLACEHOLDERS: usize = 10_000;
@@ -45,16 +48,6 @@ pub struct Text {
     pub text: String,
     /// Of a script that is imported.
     pub file: Option<String>,
-}
-
-/// A mistake and its place, before the script's text is put beside it.
-#[derive(Debug)]
-pub struct Mistake(pub Option<Location>, pub String);
-
-impl Mistake {
-    pub fn new(at: Location, message: impl Into<String>) -> Self {
-        Self(Some(at), message.into())
-    }
 }
 
 /// A script's statements are parsed one by one, since each may use the variables before it.

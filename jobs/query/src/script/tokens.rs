@@ -36,6 +36,7 @@ pub fn unexpected(found: Option<&TokenWithSpan>, expected: &str) -> Mistake {
     }
 }
 
+/// What is left of one statement. Each kind of statement adds its methods in its own file.
 pub struct Tokens(pub VecDeque<TokenWithSpan>);
 
 impl Tokens {
@@ -45,6 +46,14 @@ impl Tokens {
 
     pub fn at(&self) -> Location {
         self.0.front().map_or(Location::empty(), |it| it.span.start)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.peek(0), Token::SemiColon | Token::EOF)
+    }
+
+    pub fn is_at(&self, words: &[&str]) -> bool {
+        words.iter().any(|word| is_word(self.peek(0), word))
     }
 
     pub fn expected(&self, what: &str) -> Mistake {
@@ -117,6 +126,10 @@ impl Tokens {
         if is_enclosed { self.expect(Token::RParen).map(|()| items) } else { Ok(items) }
     }
 
+    pub fn column_names(&mut self) -> Result<Vec<Name>, Mistake> {
+        self.enclosed_list(|tokens| tokens.name("a column"))
+    }
+
     /// Takes what comes before the first token outside all brackets that `is_end`.
     pub fn until(&mut self, is_end: impl Fn(&Token) -> bool) -> Vec<TokenWithSpan> {
         let mut depth = 0;
@@ -130,6 +143,7 @@ impl Tokens {
     }
 }
 
+/// 1 for a bracket that opens, -1 for one that closes, and else 0.
 pub fn nesting(token: &Token) -> isize {
     match token {
         Token::LParen | Token::LBracket | Token::LBrace => 1,
