@@ -33,6 +33,7 @@ pub enum OnDuplicate {
     Update(Vec<Name>, Vec<Name>, Sql),
 }
 
+/// Some of a statement's tokens, in a row.
 type Run = Vec<TokenWithSpan>;
 
 /// The table that is changed.
@@ -46,11 +47,13 @@ struct Target {
 impl Tokens {
     /// `None` if it is no such statement.
     pub(super) fn changing(&mut self) -> Result<Option<Changing>, Mistake> {
-        let (at, inserts) = (self.at(), self.is_at(&["INSERT", "UPSERT", "REPLACE"]));
-        let (target, verb, values, others) = if inserts {
+        let at = self.at();
+        // Other tables may be joined, after `UPDATE … FROM` or `DELETE … USING`.
+        let (target, verb, values, has_others) = if self.is_at(&["INSERT", "UPSERT", "REPLACE"]) {
             return self.inserting().map(Some);
         } else if self.take_words("UPDATE") {
-            let (target, ()) = (self.target()?, self.expect_words("SET")?);
+            let target = self.target()?;
+            self.expect_words("SET")?;
             let (columns, values) = self.assignments()?;
             (target, Verb::Update(columns), values, self.take_words("FROM"))
         } else if self.take_words("DELETE") {
@@ -62,7 +65,7 @@ impl Tokens {
         } else {
             return Ok(None);
         };
-        if !others && !self.has_ended() && !self.is_at(&["WHERE"]) {
+        if !has_others && !self.has_ended() && !self.is_at(&["WHERE"]) {
             return Err(self.expected("WHERE or `;`"));
         }
         let rest = self.until(|it| {
@@ -70,8 +73,7 @@ impl Tokens {
                 .iter()
                 .any(|word| is_word(it, word))
         });
-        let (Target { name, factor, qualifier }, comma) =
-            (target, Own(if others { "," } else { "" }));
+        let Target { name, factor, qualifier } = target;
         let parts = [
             Own("SELECT"),
             Users(qualifier),
@@ -79,7 +81,7 @@ impl Tokens {
             Users(values),
             Own("FROM"),
             Users(factor),
-            comma,
+            Own(if has_others { "," } else { "" }),
             Users(rest),
         ];
         Ok(Some(Changing { table: name, verb, rows: Recipe::Query(Sql::of_parts(at, parts)?) }))
@@ -104,11 +106,12 @@ impl Tokens {
     fn assignments(&mut self) -> Result<(Vec<Name>, Run), Mistake> {
         let mut items = Vec::new();
         let columns = self.list(|tokens| {
-            let (column, ()) = (tokens.name("a column")?, tokens.expect(Token::Eq)?);
+            let column = tokens.name("a column")?;
+            tokens.expect(Token::Eq)?;
             let (mut depth, mut last) = (0, &Token::EOF);
             let length = tokens.0.iter().map(|it| &it.token).position(|token| {
-                let is_from = is_word(token, "FROM")
-                    && !is_word(std::mem::replace(&mut last, token), "DISTINCT");
+                // `IS DISTINCT FROM` is part of the value.
+                let is_from = is_word(token, "FROM") && !is_word(last, "DISTINCT");
                 last = token;
                 depth += nesting(token);
                 *token == Token::SemiColon
@@ -135,7 +138,8 @@ impl Tokens {
     fn inserting(&mut self) -> Result<Changing, Mistake> {
         let replaces =
             ["UPSERT", "REPLACE", "INSERT OR REPLACE"].iter().any(|it| self.take_words(it));
-        let (_, ()) = (self.take_words("INSERT"), self.expect_words("INTO")?);
+        self.take_words("INSERT");
+        self.expect_words("INTO")?;
         let target = self.target()?;
         let has_columns = *self.peek(0) == Token::LParen
             && !QUERY_WORDS.iter().any(|it| is_word(self.peek(1), it));
@@ -150,14 +154,12 @@ impl Tokens {
                 .unwrap_or_default(),
         );
         let rows = self.recipe("VALUES or a query")?;
-        let (table, on_duplicate) = (
-            target.name.clone(),
-            match clause.take_words("ON CONFLICT") {
-                true => clause.on_conflict(target)?,
-                false if replaces => OnDuplicate::Replace,
-                false => OnDuplicate::Refuse,
-            },
-        );
+        let table = target.name.clone();
+        let on_duplicate = match clause.take_words("ON CONFLICT") {
+            true => clause.on_conflict(target)?,
+            false if replaces => OnDuplicate::Replace,
+            false => OnDuplicate::Refuse,
+        };
         self.0.extend(clause.0);
         Ok(Changing { table, verb: Verb::Insert(columns, on_duplicate), rows })
     }
@@ -169,7 +171,8 @@ impl Tokens {
         } else if !self.take_words("DO UPDATE SET") {
             return Err(self.expected("DO NOTHING or DO UPDATE SET"));
         }
-        let (at, (columns, mut values)) = (self.at(), self.assignments()?);
+        let at = self.at();
+        let (columns, mut values) = self.assignments()?;
         let filter = if self.is_at(&["WHERE"]) { self.0.drain(..).collect() } else { Vec::new() };
         let mut name = Self(factor.clone().into());
         name.table_name()?;

@@ -78,12 +78,15 @@ impl Tokens {
                 at,
                 "only a mutable dataframe or a query can be altered: ALTER DATAFRAME name ADD COLUMN …",
             ))?;
-            let (table, ()) = (self.table_name()?, self.expect_words("ADD")?);
-            let (_, may_exist) = (self.take_words("COLUMN"), self.take_words("IF NOT EXISTS"));
+            let table = self.table_name()?;
+            self.expect_words("ADD")?;
+            self.take_words("COLUMN");
+            let may_exist = self.take_words("IF NOT EXISTS");
             let mut key = Vec::new();
             let column = self.column(&mut key)?;
-            key.first()
-                .map_or(Ok(()), |it| Err(Mistake::new(it.at, "a primary key cannot be changed")))?;
+            if let Some(first) = key.first() {
+                return Err(Mistake::new(first.at, "a primary key cannot be changed"));
+            }
             Defining::AddColumn { table, column, may_exist }
         } else if self.is_at(&["COMPACT"]) {
             _ = self.kinds_after("COMPACT").is_some() || self.take_words("COMPACT");
@@ -162,22 +165,20 @@ impl Tokens {
         let mut creation = self.creation(replacing.is_some())?;
         self.clauses(&mut creation)?;
         if kinds == [Kind::Dataset] {
-            let ((), locations) = (self.expect_words("FROM")?, self.list(Self::path)?);
-            let (early, ()) = (self.optional_using()?, self.clauses(&mut creation)?);
-            let (late, ()) = (
-                early.is_none().then(|| self.optional_using()).transpose()?,
-                self.clauses(&mut creation)?,
-            );
-            return Ok(Some(Defining::Dataset {
-                creation,
-                locations,
-                using: early.or(late.flatten()),
-            }));
+            self.expect_words("FROM")?;
+            let locations = self.list(Self::path)?;
+            // `USING` may stand before, between or after the other clauses.
+            let mut using = self.optional_using()?;
+            self.clauses(&mut creation)?;
+            if using.is_none() {
+                using = self.optional_using()?;
+            }
+            self.clauses(&mut creation)?;
+            return Ok(Some(Defining::Dataset { creation, locations, using }));
         }
-        let (at, is_mutable) = (
-            self.at(),
-            kinds == [Kind::Mutable] || kinds == ALL && !creation.primary_key.is_empty(),
-        );
+        let at = self.at();
+        let is_mutable =
+            kinds == [Kind::Mutable] || kinds == ALL && !creation.primary_key.is_empty();
         Ok(Some(match self.take_words("AS").then(|| self.recipe(RECIPE)).transpose()? {
             recipe if is_mutable => Defining::Mutable(creation, recipe),
             Some(recipe) => Defining::Immutable(creation, recipe),
@@ -234,7 +235,8 @@ impl Tokens {
     }
 
     fn column(&mut self, key: &mut Vec<Name>) -> Result<ColumnSpec, Mistake> {
-        let (name, _) = (self.name("a column and its type")?, self.take(Token::Colon));
+        let name = self.name("a column and its type")?;
+        self.take(Token::Colon);
         let mut column = ColumnSpec {
             at: name.at,
             field: Field::new(&name.text, self.data_type()?, true),

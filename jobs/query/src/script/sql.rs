@@ -20,8 +20,11 @@ const MAX_CHAIN_TOKENS: usize = 4000;
 const MAX_SET_OPERATIONS: usize = 500;
 const SET_OPERATORS: [&str; 3] = ["UNION", "INTERSECT", "EXCEPT"];
 
+/// A piece of a query that Dunlin puts together.
 pub enum Part<'a> {
+    /// Dunlin's own words.
     Own(&'a str),
+    /// Tokens of the script, which keep their places.
     Users(Vec<TokenWithSpan>),
 }
 

@@ -107,7 +107,8 @@ impl Tokens {
                 name: self.name("a view")?,
             }
         } else if self.is_at(&["CREATE"]) {
-            let (at, _) = (self.at(), self.take_words("CREATE"));
+            let at = self.at();
+            self.take_words("CREATE");
             let replaces = self.take_words("OR REPLACE");
             // Everything lasts for the script.
             _ = self.take_words("TEMPORARY") || self.take_words("TEMP");

@@ -25,7 +25,7 @@ pub enum Streaming {
 pub enum Alteration {
     As(Sql),
     Set(Options),
-    /// Or else resume.
+    /// `false` is `RESUME`.
     Pause(bool),
 }
 
@@ -46,7 +46,8 @@ impl Tokens {
         } else if self.take_words("ALTER QUERY") {
             Streaming::Alter(self.table_name()?, self.alteration()?)
         } else if self.is_at(&["PAUSE", "RESUME"]) {
-            let (alteration, ()) = (self.alteration()?, self.expect_words("QUERY")?);
+            let alteration = self.alteration()?;
+            self.expect_words("QUERY")?;
             Streaming::Alter(self.table_name()?, alteration)
         } else if is_explanation && self.take_words("EXPLAIN QUERY") {
             Streaming::Explain(self.table_name()?)

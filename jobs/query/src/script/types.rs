@@ -48,13 +48,15 @@ impl Tokens {
             DataType::Struct(fields.into_iter().map(|(_, field)| field).collect())
         } else if self.take_words("STRUCT") {
             let field = |tokens: &mut Self| {
-                let (name, _) = (tokens.name("a field and its type")?, tokens.take(Token::Colon));
+                let name = tokens.name("a field and its type")?;
+                tokens.take(Token::Colon);
                 Ok(Field::new(name.text, tokens.type_within(deeper(depth)?)?, true))
             };
             DataType::Struct(self.bracketed(|tokens| tokens.list(field))?.into())
         } else if self.take_words("MAP") {
             self.bracketed(|tokens| {
-                let (key, ()) = (tokens.type_within(deeper(depth)?)?, tokens.expect(Token::Comma)?);
+                let key = tokens.type_within(deeper(depth)?)?;
+                tokens.expect(Token::Comma)?;
                 Ok(map_of(key, tokens.type_within(deeper(depth)?)?))
             })?
         } else if self.take_words("ARRAY") {
