@@ -9,37 +9,38 @@ mod code;
 mod continuous;
 mod dataset;
 mod define;
+mod delivery;
 mod folding;
+mod import;
 mod mistakes;
 mod output;
 mod query;
+mod sessions;
 mod statement;
 mod stream;
 mod tables;
 mod variables;
-pub mod windows;
+mod windows;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
-use arrow::{
-    array::RecordBatch,
-    datatypes::{DataType, SchemaRef},
-};
+use arrow::datatypes::DataType;
 use datafusion::{
     common::ScalarValue,
     sql::sqlparser::tokenizer::{Token, TokenWithSpan},
 };
 use dunlin_gossip::NodeId;
-use futures::{FutureExt, future::BoxFuture};
 
 use self::variables::Variables;
 pub use self::{
     change::{Action, Change, Duplicate, Input},
     define::{Effect, NewDataframe},
+    delivery::{Bound, Delivery, Purpose},
     output::Target,
+    sessions::SESSION_OF,
     variables::Unbound,
 };
 use crate::{
@@ -50,38 +51,10 @@ use crate::{
         rowset::{Rowset, RowsetId},
         session::Session,
     },
-    script::{self, Location, Mistake, Name, Outline, Role, Statement, Text},
+    script::{self, Location, Mistake, Name, Outline, Statement, Text},
     source::{FileTable, Origin},
     user::{Abilities, Chunk, LuaCode},
 };
-
-const MAX_IMPORT_DEPTH: usize = 16;
-const MAX_IMPORTS: usize = 256;
-
-pub struct Delivery {
-    pub rowset: Arc<Rowset>,
-    pub purpose: Purpose,
-}
-
-pub enum Purpose {
-    /// To those files, or with none to the submitter alone.
-    Rows(Vec<Target>),
-    Explain {
-        analyze: bool,
-    },
-    Describe,
-    /// Its submitter has worked its rows out.
-    Known(SchemaRef, Vec<RecordBatch>),
-    Dataframe(Box<NewDataframe>),
-}
-
-pub struct Bound {
-    pub deliveries: Vec<Delivery>,
-    /// The nodes that can run its Rust code and its programs, unless all can.
-    pub able: Option<BTreeSet<NodeId>>,
-    /// Of the placeholders that were kept, where they can be told.
-    pub types: BTreeMap<String, DataType>,
-}
 
 /// What a script shares with those that it imports.
 pub struct Binder {
@@ -92,8 +65,11 @@ pub struct Binder {
     tables: Vec<Arc<FileTable>>,
     next_table: usize,
     imports: usize,
+    /// What variables have added to the text.
     variable_bytes: usize,
+    /// Asked of the nodes when they are first needed.
     abilities: Option<BTreeMap<NodeId, Abilities>>,
+    /// These two become those of [`Bound`].
     able: Option<BTreeSet<NodeId>>,
     types: BTreeMap<String, DataType>,
 }
@@ -130,6 +106,7 @@ pub struct Mark {
     variable_bytes: usize,
 }
 
+/// Those of one statement.
 pub type Tokens = Vec<TokenWithSpan>;
 
 impl<'a> Scope<'a> {
@@ -203,6 +180,7 @@ impl<'a> Scope<'a> {
         self.just(deliveries)
     }
 
+    /// A job of these `deliveries` alone.
     pub fn just(&self, deliveries: Vec<Delivery>) -> Bound {
         Bound { deliveries, able: self.binder.able.clone(), types: self.binder.types.clone() }
     }
@@ -284,23 +262,7 @@ impl<'a> Scope<'a> {
         Ok(())
     }
 
-    async fn read(
-        &mut self,
-        text: Text,
-        Outline { lua, statements, .. }: Outline,
-    ) -> Result<(), Error> {
-        self.text = text;
-        self.add_lua(lua)?;
-        for tokens in statements {
-            if Role::of(&tokens).has_effect() {
-                return Err(self
-                    .mistake(tokens[0].span.start, "a script that is imported changes no table"));
-            }
-            self.bind(tokens).await?;
-        }
-        Ok(())
-    }
-
+    /// Binds one statement. Its deliveries wait in the scope, and its effect is the caller's to carry out.
     pub async fn bind(&mut self, tokens: Tokens) -> Result<Option<Effect>, Error> {
         let at = tokens[0].span.start;
         let word = |it: &TokenWithSpan| {
@@ -313,50 +275,6 @@ impl<'a> Scope<'a> {
             .and_then(Statement::parse)
             .map_err(|mistake| self.blame(mistake))?;
         self.statement(at, statement).await.map_err(|error| self.place(at, error))
-    }
-
-    /// Takes the definitions of a script that has been run, as far as they still hold.
-    async fn recall(&mut self, text: &str, with_queries: bool) {
-        let text = Text::new(text, None);
-        let Ok(Outline { mut lua, statements, placeholders }) = text.outline() else { return };
-        let is_wanted = |it: &Vec<_>| script::is_definition(it) || with_queries;
-        for statements in [Vec::new()]
-            .into_iter()
-            .chain(statements.into_iter().filter(is_wanted).map(|it| vec![it]))
-        {
-            self.read(
-                text.clone(),
-                Outline { lua: std::mem::take(&mut lua), statements, placeholders },
-            )
-            .await
-            .ok();
-        }
-        (self.binder.deliveries, self.exported) = Default::default();
-    }
-
-    fn import(
-        &mut self,
-        path: Name,
-        variables: Variables,
-    ) -> BoxFuture<'_, Result<Arc<Rowset>, Error>> {
-        async move {
-            self.binder.imports += 1;
-            if self.import_depth == MAX_IMPORT_DEPTH {
-                return Err(self.mistake(path.at, format!("imports are nested too deeply, over {MAX_IMPORT_DEPTH}: does a script import itself?")));
-            } else if self.binder.imports > MAX_IMPORTS {
-                return Err(self.mistake(path.at, format!("a script makes at most {MAX_IMPORTS} imports")));
-            }
-            let bytes = self.binder.origin.whole_file(&path.text, script::MAX_SCRIPT_BYTES as u64 + 1).await;
-            let bytes = bytes.map_err(|error| self.place(path.at, error))?;
-            let source = str::from_utf8(&bytes).map_err(|_| self.mistake(path.at, "that script is not UTF-8"))?;
-            let text = Text::new(source, Some(path.text.clone()));
-            let outline = text.outline().map_err(|mistake| text.blame(mistake))?;
-            let mut scope = Scope::new(self.binder, variables, self.import_depth + 1)?;
-            scope.read(text, outline).await?;
-            let exported = scope.variables.check_given().and(scope.exported.ok_or("it has no EXPORT".into()));
-            exported.map_err(|cause| self.mistake(path.at, format!("cannot import {}: {cause}", path.text)))
-        }
-        .boxed()
     }
 }
 

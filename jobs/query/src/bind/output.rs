@@ -21,16 +21,6 @@ pub struct Target {
     pub partition_by: Vec<usize>,
 }
 
-impl Delivery {
-    pub fn is_only_shown(&self) -> bool {
-        matches!(&self.purpose, Purpose::Rows(targets) if targets.is_empty())
-    }
-
-    pub fn targets(&self) -> &[Target] {
-        if let Purpose::Rows(targets) = &self.purpose { targets } else { &[] }
-    }
-}
-
 impl Target {
     fn overlaps(&self, other: &Self) -> bool {
         let holds = |folder: &Self, it: &Self| {

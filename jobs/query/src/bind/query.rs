@@ -14,11 +14,8 @@ use datafusion::{
 };
 
 use super::{
-    Scope,
-    folding::Folding,
-    statement::scan_of,
-    tables::Opening,
-    windows::{Windowing, with_sessions},
+    Scope, folding::Folding, sessions::with_sessions, statement::scan_of, tables::Opening,
+    windows::Windowing,
 };
 use crate::{
     Error,

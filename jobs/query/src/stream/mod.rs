@@ -24,7 +24,7 @@ pub use self::{
 };
 use crate::{Catalog, Error, Table, user::UserCode};
 pub use crate::{
-    bind::windows::SESSION_OF,
+    bind::SESSION_OF,
     catalog::{Body, Definition, FOLDER as TABLES, Kind, ObjectId, path_of},
     extract::{Pieces, Portion, Reader, text::rows_of_json},
     frame::{Key, Mutable, Position, Segment, Shape, cells, conform, log as frame_log, storable},
