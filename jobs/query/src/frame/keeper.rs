@@ -61,6 +61,7 @@ pub struct Keeper {
     waiting: Mutex<Vec<Waiting>>,
     /// Whoever has it may change the view, and commits for all who wait.
     turn: sync::Mutex<()>,
+    /// Commits share it, and a claim has it alone.
     road: Arc<sync::RwLock<()>>,
     claim: Mutex<Option<(ClaimId, OwnedRwLockWriteGuard<()>)>>,
 }

@@ -23,6 +23,7 @@
 //!
 //! A commit holds whole rows and its position never changes, so the log can be followed as a stream.
 
+mod attempts;
 pub mod cells;
 mod conform;
 mod keeper;
@@ -46,6 +47,7 @@ use dunlin_gossip::{Supervisor, seam::Timestamp};
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    attempts::{Attempts, RightOfWay},
     conform::{conform, storable},
     log::{Change, Key, Position},
     lookup::all_rows,
@@ -54,7 +56,7 @@ pub use self::{
     rewrite::compact,
     segment::Segment,
     shape::Shape,
-    transaction::{Attempts, Freshness, RightOfWay, Transaction},
+    transaction::{Freshness, Transaction},
     typed::{Dataframe, Edit},
 };
 use crate::Catalog;

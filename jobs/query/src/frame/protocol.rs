@@ -12,7 +12,7 @@ use super::{
     keeper::Keepers,
     recent::{Proposal, Refusal},
 };
-use crate::catalog::ObjectId;
+use crate::catalog::{ObjectId, Table};
 
 /// A dataframe as its caller knows it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -22,6 +22,13 @@ pub struct Subject {
     pub columns: usize,
 }
 
+impl Subject {
+    pub fn of(table: &Table) -> Self {
+        Self { path: table.file.path.clone(), id: table.id, columns: table.schema.fields().len() }
+    }
+}
+
+/// Where in the log a lookup reads.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Moment {
     /// After every commit that was acknowledged before the call.

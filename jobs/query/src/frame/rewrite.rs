@@ -22,7 +22,7 @@ struct Open {
 
 pub struct Rewrite {
     store: Store,
-    pub table: Arc<Table>,
+    table: Arc<Table>,
     shape: Shape,
     reader: Reader,
     /// What its segments are named after. See [`segment_path`].
@@ -35,6 +35,7 @@ pub struct Rewrite {
     /// What is left of the row group that was read last.
     rest: RecordBatch,
     writer: Writer,
+    /// Of the new base so far, whether kept or written.
     segments: Vec<Segment>,
     pub written: Vec<Segment>,
 }

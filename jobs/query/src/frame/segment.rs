@@ -40,7 +40,7 @@ pub struct Segment {
     pub pieces: Pieces,
     pub first_key: Key,
     pub rows: u64,
-    /// How many the dataframe had when it was written.
+    /// How many columns the dataframe had when it was written.
     pub columns: usize,
 }
 

@@ -1,22 +1,21 @@
-//! One attempt at a transaction on one dataframe, and the pace of further attempts.
+//! One attempt at a transaction on one dataframe.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
 use dunlin_gossip::codec;
 use dunlin_placement::{Cut, Error as Cause, Upload};
-use tokio::time::Instant;
 
 use super::{
-    Base, Change, Key, Position, Shape,
+    Base, Change, Key, Position, RightOfWay, Shape,
     log::{Commit, CommitId},
-    protocol::{Claim, ClaimId, Lookup, Moment, Propose, Subject},
+    protocol::{ClaimId, Lookup, Moment, Propose, Subject},
     recent::{Proposal, Reads, Refusal},
     rewrite::Rewrite,
 };
 use crate::{
     Error,
-    catalog::{Catalog, ObjectId, Table},
+    catalog::{Catalog, Table},
 };
 
 /// Of the changes and keys that go to a keeper, in one frame.
@@ -27,8 +26,6 @@ const MAX_HELD_BYTES: usize = 128 << 20;
 const OVERHEAD_BYTES: usize = 7;
 const KEYS_IN_A_LOOKUP: usize = 2048;
 const CHANGES_IN_A_RECORD: usize = 32;
-/// After so many conflicts, a transaction asks for the right of way.
-const CLAIM_AFTER: u32 = 3;
 
 /// How new a transaction's first read must be.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -53,6 +50,7 @@ pub struct Transaction {
     id: CommitId,
     freshness: Freshness,
     claim: Option<ClaimId>,
+    /// The position that it reads at, once it has read.
     pub basis: Option<Position>,
     reads: Reads,
     read_bytes: usize,
@@ -70,13 +68,14 @@ impl Transaction {
         freshness: Freshness,
         claim: RightOfWay,
     ) -> Result<Self, Error> {
+        // Refuses any other kind of table.
         table.base()?;
         Ok(Self {
             catalog: catalog.clone(),
             shape: table.shape()?,
             id: CommitId(catalog.store.rpc().env.random()),
             freshness,
-            claim: claim.0.filter(|(id, _)| *id == table.id).map(|(_, claim)| claim),
+            claim: claim.on(table.id),
             basis: None,
             reads: Reads::Keys(Default::default()),
             read_bytes: 0,
@@ -107,7 +106,7 @@ impl Transaction {
                 (None, Freshness::Hopeful) => Moment::Lately,
             };
             let table = &self.table;
-            let lookup = |epoch| Lookup(epoch, table.subject(), moment, asked.to_vec());
+            let lookup = |epoch| Lookup(epoch, Subject::of(table), moment, asked.to_vec());
             let answer =
                 self.catalog.store.files().ask(self.table.file.path.as_str(), lookup).await?;
             let (basis, rows) = answer.map_err(|refusal| self.refused(refusal))?;
@@ -162,7 +161,7 @@ impl Transaction {
 
     async fn current(&mut self) -> Result<Arc<Table>, Error> {
         let current = self.catalog.read(&self.table.file.path).await?;
-        let is_same = |it: &Arc<Table>| it.id == self.table.id && it.schema == self.table.schema;
+        let is_same = |it: &Arc<Table>| it.is_like(&self.table);
         let current = current.filter(is_same).ok_or_else(|| self.refused(Refusal::Altered))?;
         match self.basis {
             Some(basis) if basis != current.end() => Err(self.table.conflict()),
@@ -246,7 +245,7 @@ impl Transaction {
             reads: std::mem::replace(&mut self.reads, Reads::Everything),
             commit: Commit { id: self.id, changes, goes_on: false },
         });
-        let propose = |epoch| Propose(epoch, table.subject(), claim, proposal.clone());
+        let propose = |epoch| Propose(epoch, Subject::of(table), claim, proposal.clone());
         match self.catalog.store.files().delegate(&table.file.path, propose).await {
             Ok((Ok(end), _)) => table.hear_of(end),
             Ok((Err(Refusal::OutOfSight), true)) if is_a_write => {
@@ -267,8 +266,8 @@ impl Transaction {
 
     /// After [`Error::Conflict`] it has changed nothing, and never will.
     pub async fn commit(&mut self) -> Result<(), Error> {
-        let is_loading = self.table.mutable().is_some_and(|it| it.is_loading);
-        if self.bulk.is_some() || is_loading || self.changed_bytes > MAX_PROPOSAL_BYTES {
+        if self.bulk.is_some() || self.table.is_loading() || self.changed_bytes > MAX_PROPOSAL_BYTES
+        {
             let outcome = self.commit_in_bulk().await;
             self.discard().await;
             return outcome;
@@ -297,61 +296,5 @@ impl Transaction {
         if let Some(mut bulk) = self.bulk.take() {
             bulk.rewrite.discard().await;
         }
-    }
-}
-
-impl Table {
-    fn subject(&self) -> Subject {
-        Subject { path: self.file.path.clone(), id: self.id, columns: self.schema.fields().len() }
-    }
-}
-
-/// Paces the attempts at one transaction, and bounds them.
-#[derive(Default)]
-pub struct Attempts {
-    conflicts: u32,
-    /// Set by the first conflict.
-    deadline: Option<Instant>,
-    pub claim: RightOfWay,
-}
-
-/// On one dataframe, or on none.
-#[derive(Clone, Copy, Default)]
-pub struct RightOfWay(Option<(ObjectId, ClaimId)>);
-
-impl Attempts {
-    /// Returns when it is time for the next attempt. `written` is the dataframe that the last one
-    /// meant to change.
-    pub async fn after(
-        &mut self,
-        error: Error,
-        catalog: &Catalog,
-        written: Option<&Table>,
-    ) -> Result<(), Error> {
-        let (files, env) = (catalog.store.files(), &catalog.store.rpc().env);
-        match error {
-            Error::Conflict(cause)
-                if Instant::now() > *self.deadline.get_or_insert(files.deadline()) =>
-            {
-                let tries = self.conflicts + 1;
-                return Err(Error::Conflict(format!(
-                    "{cause}, in each of {tries} tries, and the transaction has changed nothing"
-                )));
-            }
-            Error::Conflict(_) => self.conflicts += 1,
-            other => return Err(other),
-        }
-        match written.filter(|_| self.conflicts >= CLAIM_AFTER) {
-            Some(table) => {
-                let claim = ClaimId(env.random());
-                files
-                    .ask(table.file.path.as_str(), |epoch| Claim(epoch, table.subject(), claim))
-                    .await?;
-                self.claim = RightOfWay(Some((table.id, claim)));
-            }
-            None if self.conflicts > 1 => env.back_off(self.conflicts - 2).await,
-            None => {}
-        }
-        Ok(())
     }
 }

@@ -1,5 +1,5 @@
 //! What a table's first live home does unasked: it compacts, trims the log, and removes the segments
-//! that no base has or could still get (G7).
+//! that no base has or could still get (G7). The same turns drop idle keepers and prune lineage.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -27,7 +27,7 @@ pub use crate::{
     bind::SESSION_OF,
     catalog::{Body, Definition, FOLDER as TABLES, Kind, ObjectId, path_of},
     extract::{Pieces, Portion, Reader, text::rows_of_json},
-    frame::{Key, Mutable, Position, Segment, Shape, cells, conform, log as frame_log, storable},
+    frame::{Key, Mutable, Position, Shape, cells, conform, log as frame_log, storable},
     ipc::{decode_schema, encode_schema},
     plan::here::batch_of,
 };
