@@ -29,6 +29,12 @@ impl Options {
         Self { at, given, known: Vec::new(), mistake: None }
     }
 
+    /// What [`Options::given`] has returned, as the catalog keeps it. Mistakes are put at `at`.
+    pub fn stored(at: Location, stored: &[(Option<String>, String)]) -> Self {
+        let given = stored.iter().cloned().map(|(name, value)| Given { at, name, value });
+        Self::new(at, given.collect())
+    }
+
     /// Those that have not been taken, as they were written.
     pub fn given(&self) -> Vec<(Option<String>, String)> {
         self.given.iter().map(|it| (it.name.clone(), it.value.clone())).collect()

@@ -118,7 +118,7 @@ impl Scope<'_> {
                 let (table, _) = self.continuous(&name, Reach::Read).await?;
                 let catalog = &self.binder.origin.tables.catalog;
                 let rows = catalog.streams.explain(catalog, &table).await?;
-                let held = Arc::new(Held { schema: rows.schema(), rows: rows.into() });
+                let held = Arc::new(Held::of(rows));
                 let rowset = self.new_rowset(name.at, scan_of(held)?.build()?, None)?;
                 self.deliver(rowset, Purpose::Rows(Vec::new()));
                 Ok(None)

@@ -19,7 +19,7 @@ use crate::{
     error::no_such,
     extract::{Extractor, TableId},
     frame::FrameTable,
-    options::{Given, Options},
+    options::Options,
     outside,
     script::{Location, LuaBlock, Name, Using},
     source::{FileTable, Origin, Reading},
@@ -101,8 +101,7 @@ impl Opening {
                         .flatten(),
                 );
                 if files.is_empty() {
-                    let rows = RecordBatch::new_empty(schema.clone()).into();
-                    return Ok(Opened::Other(Arc::new(Held { schema, rows })));
+                    return Ok(Opened::Other(Arc::new(Held::of(RecordBatch::new_empty(schema)))));
                 }
                 reading
             }
@@ -207,10 +206,9 @@ impl Scope<'_> {
         stored: &Extraction,
         has_columns: bool,
     ) -> Result<Extractor, Error> {
-        let given = stored.options.iter().cloned().map(|(name, value)| Given { at, name, value });
         let using = Using {
             name: Name { at, text: stored.name.clone() },
-            options: Options::new(at, given.collect()),
+            options: Options::stored(at, &stored.options),
         };
         let own = (std::mem::take(&mut self.lua), std::mem::take(&mut self.lua_functions));
         let blocks = stored

@@ -22,10 +22,11 @@ struct Seen {
     current: BTreeMap<FilePath, Arc<Table>>,
     /// Remembered from earlier scripts, and so perhaps dropped or altered.
     hoped: Vec<Arc<Table>>,
-    /// Only a statement that can be run again may do so.
+    /// Only a statement that can be run again may use a remembered table.
     may_hope: bool,
     /// So that all of a statement's scans of a stream see one moment.
     divisions: BTreeMap<ObjectId, Division>,
+    /// The one dataframe that the transaction changes.
     written: Option<Arc<Table>>,
     freshness: Freshness,
     claim: RightOfWay,

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::{Catalog, Definition, READ_AT_ONCE};
 
 const FOLDER: &str = "/.dunlin/lineage/";
-/// A label has room for so many of the longest paths.
+/// So that a record fits in a label.
 const MAX_SOURCES: usize = 300;
 
 /// A table, a path or a glob.

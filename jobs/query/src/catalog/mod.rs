@@ -1,11 +1,13 @@
 //! Tables by name, and the triples that describe them.
 //!
 //! A table is the file `/.dunlin/tables/NAME`, whose label is its [`Definition`]. A dataset's has no
-//! bytes, an immutable dataframe's is Parquet, and a mutable one's is its log. So a name is taken,
-//! and freed, by one change of one head. The triples are a view over those labels, the [`lineage`]
-//! that jobs have left, and one mutable dataframe that holds users' own.
+//! bytes, an immutable dataframe's is Parquet, and a mutable one's is its log. Streams and continuous
+//! queries are named here too. So a name is taken, and freed, by one change of one head. The triples
+//! are a view over those labels, the [`lineage`] that jobs have left, and one mutable dataframe that
+//! holds users' own.
 
 mod dealings;
+mod held;
 pub mod lineage;
 mod table;
 pub mod triples;
@@ -23,8 +25,9 @@ use quick_cache::sync::Cache;
 
 pub use self::{
     dealings::Dealings,
+    held::Held,
     table::{Body, Dataset, Definition, Extraction, Kind, ObjectId, Reach, Table},
-    views::{CATALOG, Held, SCHEMA, View},
+    views::{CATALOG, SCHEMA, View},
 };
 use crate::stream::Streams;
 
@@ -61,7 +64,8 @@ impl Catalog {
 
     /// As it is now, even if it is still loading.
     pub async fn read(&self, path: &FilePath) -> Result<Option<Arc<Table>>> {
-        let (files, _) = (self.store.files(), self.remembered.remove(path));
+        self.remembered.remove(path);
+        let files = self.store.files();
         let Some(file) = files.snapshot(path).await? else { return Ok(None) };
         let table = Arc::new(Table::of(files, file).await?);
         if table.mutable().is_some() && !table.is_loading() {

@@ -1,23 +1,15 @@
 //! The catalog as tables that scripts can read.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use arrow::{
     array::{ArrayRef, Int64Array, RecordBatch, StringArray},
-    datatypes::{DataType, Field, Schema, SchemaRef},
-};
-use async_trait::async_trait;
-use datafusion::{
-    catalog::{Session, TableProvider},
-    common::internal_datafusion_err,
-    datasource::memory::MemorySourceConfig,
-    error::Result,
-    logical_expr::{Expr, TableType},
+    datatypes::{DataType, Field, Schema},
 };
 use dunlin_placement::Grant;
 
-use super::{Catalog, Kind, Table, triples};
-use crate::{Error, cell::type_name, plan::Plan};
+use super::{Catalog, Held, Kind, Table, triples};
+use crate::{Error, cell::type_name};
 
 /// Where drivers are told that tables lie. A name may be qualified so.
 pub const CATALOG: &str = "dunlin";
@@ -32,13 +24,6 @@ pub enum View {
     KeyColumns,
     /// How the streams or the continuous queries are doing.
     Running(Kind),
-}
-
-/// Rows that the submitter has in memory.
-#[derive(Debug)]
-pub struct Held {
-    pub schema: SchemaRef,
-    pub rows: OnceLock<RecordBatch>,
 }
 
 /// A column whose name ends in `position` holds numbers.
@@ -112,7 +97,7 @@ impl View {
                 let mut tables = catalog.list(grant).await?;
                 tables.retain(|it| it.kind() == kind);
                 let rows = catalog.streams.report(catalog, kind, &tables).await?;
-                return Ok(Held { schema: rows.schema(), rows: rows.into() });
+                return Ok(Held::of(rows));
             }
             Self::Triples => {
                 triples::all(catalog, grant).await?.into_iter().map(Vec::from).collect()
@@ -120,36 +105,6 @@ impl View {
             Self::Schemata => vec![vec![CATALOG.into(), SCHEMA.into()]],
             _ => catalog.list(grant).await?.iter().flat_map(|table| self.rows_of(table)).collect(),
         };
-        let rows = batch(self.columns(), rows)?;
-        Ok(Held { schema: rows.schema(), rows: rows.into() })
-    }
-}
-
-#[async_trait]
-impl TableProvider for Held {
-    fn schema(&self) -> SchemaRef {
-        self.schema.clone()
-    }
-
-    fn table_type(&self) -> TableType {
-        TableType::Base
-    }
-
-    async fn scan(
-        &self,
-        _: &dyn Session,
-        projection: Option<&[usize]>,
-        _: &[Expr],
-        _: Option<usize>,
-    ) -> Result<Plan> {
-        let rows = self
-            .rows
-            .get()
-            .ok_or_else(|| internal_datafusion_err!("rows are read before they are there"))?;
-        Ok(MemorySourceConfig::try_new_exec(
-            &[vec![rows.clone()]],
-            self.schema(),
-            projection.map(<[_]>::to_vec),
-        )?)
+        batch(self.columns(), rows).map(Held::of)
     }
 }

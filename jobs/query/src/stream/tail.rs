@@ -17,7 +17,7 @@ use crate::{
     },
     host::Host,
     ipc,
-    options::{Given, Options},
+    options::Options,
     outside::Site,
     plan::here::batch_of,
     script::Location,
@@ -38,9 +38,7 @@ pub struct Tail {
 
 impl Inflow {
     fn extractor(&self) -> Extractor {
-        let at = Location::empty();
-        let given = self.options.iter().cloned().map(|(name, value)| Given { at, name, value });
-        let mut options = Options::new(at, given.collect());
+        let mut options = Options::stored(Location::empty(), &self.options);
         let extractor = match (&self.code, &self.extractor) {
             (Some(code), _) => Some(Extractor::of_code(code.clone(), &mut options)),
             (None, name) => name.as_ref().and_then(|it| Extractor::built_in(it, &mut options)),

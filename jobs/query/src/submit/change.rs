@@ -31,7 +31,7 @@ const MAX_HELD_BYTES: usize = 128 << 20;
 
 type Batches = BoxStream<'static, Result<RecordBatch, Error>>;
 
-/// The keys that a statement has come to.
+/// The keys that a statement has come to, so that it has none twice. Of sorted ones the last is enough.
 enum Met {
     InOrder(Option<Key>),
     All(BTreeSet<Key>),
@@ -235,12 +235,9 @@ impl Run<'_> {
                 applying.transaction.spill().await?;
             }
         }
-        let (count, lineage) = (
-            applying.finish().await?,
-            Lineage::new(Object::table(table), &sources, job.map(|it| it.0.id())),
-        );
-        *self.settled.changed_rows.get_or_insert(0) += count;
-        self.lineage.extend((count > 0 && !lineage.sources.is_empty()).then_some(lineage));
+        let count = applying.finish().await?;
+        let lineage = Lineage::new(Object::table(table), &sources, job.map(|it| it.0.id()));
+        self.note_changes(count, lineage);
         Ok(())
     }
 

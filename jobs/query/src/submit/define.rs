@@ -55,7 +55,8 @@ impl Run<'_> {
                 self.redefine(&table, &definition).await?;
                 self.fence_proxies(&definition).await;
                 self.fence_proxies(&table).await;
-                self.fence(&table, false).await
+                self.fence(&table, false).await;
+                Ok(())
             }
             Effect::Push(table, change) => self.push(&table, change).await,
             Effect::Drop(table) => {
@@ -98,13 +99,12 @@ impl Run<'_> {
     }
 
     /// The statement has taken effect, and the swarm will see to the rest if this fails.
-    async fn fence(&mut self, table: &Table, is_dropped: bool) -> Result<(), Error> {
+    async fn fence(&mut self, table: &Table, is_dropped: bool) {
         let catalog = &self.origin.tables.catalog;
         if let Err(error) = catalog.streams.fence(catalog, table, is_dropped).await {
             self.settled
                 .warn(vec![format!("`{}` may go on as it was for a moment: {error}", table.name)]);
         }
-        Ok(())
     }
 
     /// As with [`Self::fence`], a failure only delays it.
@@ -138,6 +138,7 @@ impl Run<'_> {
             .await;
         catalog.forget(table);
         unless_overtaken(removed, table)?;
-        self.fence(table, true).await
+        self.fence(table, true).await;
+        Ok(())
     }
 }

@@ -67,9 +67,8 @@ impl Run<'_> {
             0 => error,
             _ => format!("{error}\n  the {count} events before that are stored, and stay").into(),
         })?;
-        *self.settled.changed_rows.get_or_insert(0) += count;
         let lineage = Lineage::new(Object::table(table), &change.sources, job.map(|it| it.0.id()));
-        self.lineage.extend((count > 0 && !lineage.sources.is_empty()).then_some(lineage));
+        self.note_changes(count, lineage);
         Ok(())
     }
 }

@@ -19,9 +19,11 @@ use crate::{
     source::Origin,
 };
 
+/// One script while it is carried out.
 pub(super) struct Run<'a> {
     pub origin: Arc<Origin>,
     pub scope: Scope<'a>,
+    /// The answer so far.
     pub settled: Tables,
     /// To be recorded if the current transaction commits.
     pub lineage: Vec<Lineage>,
@@ -94,16 +96,25 @@ impl Run<'_> {
             let unit =
                 rest.split_off(..=rest.iter().position(is_end).unwrap_or(0)).unwrap_or_default();
             // What follows may name the dataframe.
-            let makes_a_table = self
-                .scope
-                .last_delivery()
-                .is_some_and(|it| matches!(it.purpose, Purpose::Dataframe(_)));
-            if first.has_effect() || makes_a_table {
+            if first.has_effect() || self.awaits_a_dataframe() {
                 self.deliver().await?;
             }
             self.transact(unit).await?;
         }
         Ok(())
+    }
+
+    /// Whether the last statement makes an immutable dataframe, whose job has yet to run.
+    fn awaits_a_dataframe(&mut self) -> bool {
+        self.scope.last_delivery().is_some_and(|it| matches!(it.purpose, Purpose::Dataframe(_)))
+    }
+
+    /// Counts the rows that a statement has changed, and keeps what they were made of.
+    pub fn note_changes(&mut self, count: u64, lineage: Lineage) {
+        *self.settled.changed_rows.get_or_insert(0) += count;
+        if count > 0 && !lineage.sources.is_empty() {
+            self.lineage.push(lineage);
+        }
     }
 
     /// Runs a job to its end, if one is needed.
@@ -169,10 +180,7 @@ impl Run<'_> {
             self.scope.go_back(before.0);
             self.settled = before.1;
         }
-        let is_deferred = self
-            .scope
-            .last_delivery()
-            .is_some_and(|it| matches!(it.purpose, Purpose::Dataframe(_)));
+        let is_deferred = self.awaits_a_dataframe();
         let ending = unit.last().map_or(Role::Other, |it| Role::of(it));
         self.settled.has_changes |= ending.has_effect() && ending != Role::Rollback && !is_deferred;
         for lineage in &self.lineage {
@@ -228,10 +236,9 @@ impl Run<'_> {
         };
         if let Some(local) = Local::of(&rowset)?.filter(|it| it.reads_a_table) {
             let (schema, batches) = local.run(&self.scope.session, &rowset.schema).await?;
-            self.scope
-                .last_delivery()
-                .into_iter()
-                .for_each(|it| it.purpose = Purpose::Known(schema.clone(), batches.clone()));
+            if let Some(last) = self.scope.last_delivery() {
+                last.purpose = Purpose::Known(schema, batches);
+            }
         }
         Ok(())
     }

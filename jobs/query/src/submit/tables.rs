@@ -80,7 +80,9 @@ impl Tables {
 
     pub(super) fn warn(&mut self, warnings: Vec<String>) {
         for warning in warnings {
-            self.warnings.extend((!self.warnings.contains(&warning)).then_some(warning));
+            if !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
+            }
         }
     }
 
@@ -120,10 +122,9 @@ impl Tables {
         warnings.extend(findings.warnings());
         findings.written.sort();
         for (number, path) in findings.written {
-            rowsets
-                .get_mut(number)
-                .into_iter()
-                .for_each(|(_, outputs, _)| outputs.push(path.clone()));
+            if let Some((_, outputs, _)) = rowsets.get_mut(number) {
+                outputs.push(path);
+            }
         }
         if let Some(origin) = origin {
             origin.notebook.close(findings.zones, origin.store.files()).await;
