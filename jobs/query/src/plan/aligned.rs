@@ -17,7 +17,7 @@ use datafusion::{
     },
 };
 
-use super::{Plan, broadcast::can_broadcast, leaf::Leaf};
+use super::{Plan, broadcast::can_broadcast, leaf::Leaf, with_children};
 
 /// Whether rows of `left` and `right` that `join` would match are in partitions of the same number.
 pub fn are_aligned(join: &HashJoinExec, left: &Plan, right: &Plan) -> bool {
@@ -38,11 +38,6 @@ pub fn are_aligned(join: &HashJoinExec, left: &Plan, right: &Plan) -> bool {
 
 fn as_partitioned(plan: &Plan) -> Option<&HashJoinExec> {
     plan.downcast_ref::<HashJoinExec>().filter(|join| join.mode == PartitionMode::Partitioned)
-}
-
-fn with_children(plan: &Plan, children: Vec<Plan>) -> Result<Plan> {
-    let mut children = children.into_iter();
-    plan.clone().map_children(|old| Ok(Transformed::yes(children.next().unwrap_or(old)))).data()
 }
 
 /// `plan` without the shuffles of the joins at its top, if those can all do without.

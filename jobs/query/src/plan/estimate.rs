@@ -40,7 +40,7 @@ pub fn rows(plan: &LogicalPlan) -> Option<f64> {
     Some(guess.max(1.0))
 }
 
-pub fn selectivity(predicate: &Expr) -> f64 {
+fn selectivity(predicate: &Expr) -> f64 {
     match predicate {
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => match op {
             Operator::And => selectivity(left) * selectivity(right),

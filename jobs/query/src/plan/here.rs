@@ -4,39 +4,34 @@
 use std::sync::{Arc, OnceLock};
 
 use arrow::{
-    array::{ArrayRef, AsArray, RecordBatch, RecordBatchOptions},
-    compute::{cast, concat, filter_record_batch},
+    array::{RecordBatch, RecordBatchOptions},
+    compute::{cast, concat},
     datatypes::{Field, Schema, SchemaRef},
 };
 use datafusion::{
     catalog::TableProvider,
-    common::{
-        DFSchemaRef,
-        tree_node::{Transformed, TreeNode, TreeNodeRecursion},
-    },
-    datasource::{cte_worktable::CteWorkTable, provider_as_source, source_as_provider},
+    common::tree_node::{Transformed, TreeNode, TreeNodeRecursion},
+    datasource::{cte_worktable::CteWorkTable, provider_as_source},
     error::Result,
     execution::{
         TaskContext,
         disk_manager::{DiskManagerBuilder, DiskManagerMode},
         runtime_env::RuntimeEnvBuilder,
     },
-    logical_expr::{Expr, LogicalPlan, TableScan, simplify::SimplifyContext},
-    optimizer::simplify_expressions::ExprSimplifier,
-    physical_expr::create_physical_expr,
+    logical_expr::{Expr, LogicalPlan, TableScan},
     physical_plan::execute_stream,
 };
 use futures::TryStreamExt;
 
-use super::{keys::Pinned, rowset::Rowset, session::Session};
-use crate::{Error, catalog::Held, frame::FrameTable, user::UserFunction};
+use super::{evaluate::has_user_code, keys::Pinned, rowset::Rowset, session::Session};
+pub use super::{
+    evaluate::{batch_of, needs_more_than_its_row},
+    provider_of,
+};
+use crate::{Error, catalog::Held, frame::FrameTable};
 
 /// For its operators, and as much again for its rows.
 const MEMORY_BYTES: usize = 128 << 20;
-
-pub fn provider_of<T: TableProvider>(scan: &TableScan) -> Option<Arc<T>> {
-    (source_as_provider(&scan.source).ok()? as Arc<dyn std::any::Any + Send + Sync>).downcast().ok()
-}
 
 /// A plan whose every table is in memory, once its lookups have been made.
 pub struct Local {
@@ -63,18 +58,6 @@ fn frame_under(plan: &LogicalPlan) -> Option<Arc<FrameTable>> {
         LogicalPlan::TableScan(scan) => provider_of(scan),
         _ => None,
     }
-}
-
-/// Users' code runs only in vertices.
-fn has_user_code(expr: &Expr) -> bool {
-    let is_it = |it: &Expr| {
-        Ok(matches!(it, Expr::ScalarFunction(call) if call.func.inner().is::<UserFunction>()))
-    };
-    expr.exists(is_it).unwrap_or(true)
-}
-
-pub fn needs_more_than_its_row(expr: &Expr) -> bool {
-    super::sharing::has_subquery(expr) || has_user_code(expr)
 }
 
 impl Local {
@@ -146,7 +129,7 @@ impl Local {
 /// Optimizing such a plan would take several times as long as its lookup.
 fn is_simple(plan: &LogicalPlan) -> bool {
     use LogicalPlan::*;
-    let has_subquery = |it: &Expr| {
+    let stop_if_hard = |it: &Expr| {
         Ok(if needs_more_than_its_row(it) {
             TreeNodeRecursion::Stop
         } else {
@@ -161,64 +144,12 @@ fn is_simple(plan: &LogicalPlan) -> bool {
         ),
     };
     is_plain
-        && plan.apply_expressions(has_subquery).is_ok_and(|it| it != TreeNodeRecursion::Stop)
+        && plan.apply_expressions(stop_if_hard).is_ok_and(|it| it != TreeNodeRecursion::Stop)
         && plan.inputs().into_iter().all(is_simple)
 }
 
-/// Expressions find their columns by position, so the names do not matter.
-pub fn batch_of(columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
-    let fields = columns.iter().map(|it| Field::new("", it.data_type().clone(), true));
-    let (schema, options) =
-        (Schema::new(Vec::from_iter(fields)), RecordBatchOptions::new().with_row_count(Some(rows)));
-    Ok(RecordBatch::try_new_with_options(schema.into(), columns, &options)?)
-}
-
 impl Session {
-    /// `expr` has been analyzed, and `rows` have the columns of `schema`.
-    pub fn evaluate(
-        &self,
-        expr: &Expr,
-        schema: &DFSchemaRef,
-        rows: &RecordBatch,
-    ) -> Result<ArrayRef> {
-        let (state, mut expr) = (self.state(), expr.clone());
-        // Some functions, such as `now` and `coalesce`, exist only to be simplified.
-        if expr.exists(|it| Ok(matches!(it, Expr::ScalarFunction(_))))? {
-            let context = SimplifyContext::builder()
-                .with_schema(schema.clone())
-                .with_config_options(state.config_options().clone())
-                .with_query_execution_start_time(
-                    state.execution_props().query_execution_start_time,
-                );
-            expr = ExprSimplifier::new(context.build()).simplify(expr)?;
-        }
-        let physical =
-            create_physical_expr(&expr, schema, state.execution_props(), &Default::default())?;
-        physical.evaluate(rows)?.into_array(rows.num_rows())
-    }
-
-    pub fn constant(&self, expr: &Expr) -> Result<ArrayRef> {
-        match expr {
-            Expr::Literal(value, _) => value.to_array(),
-            _ => self.evaluate(
-                expr,
-                &datafusion::common::DFSchema::empty().into(),
-                &batch_of(Vec::new(), 1)?,
-            ),
-        }
-    }
-
-    pub fn sift(
-        &self,
-        predicate: &Expr,
-        schema: &DFSchemaRef,
-        rows: &RecordBatch,
-    ) -> Result<RecordBatch> {
-        let verdicts =
-            cast(&self.evaluate(predicate, schema, rows)?, &arrow::datatypes::DataType::Boolean)?;
-        Ok(filter_record_batch(rows, verdicts.as_boolean())?)
-    }
-
+    /// For a plan that [`is_simple`].
     fn interpret(&self, plan: &LogicalPlan) -> Result<RecordBatch> {
         match plan {
             LogicalPlan::SubqueryAlias(alias) => self.interpret(&alias.input),

@@ -9,7 +9,7 @@ use arrow::{
 };
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator, utils::split_conjunction};
 
-use super::{here::needs_more_than_its_row, session::Session};
+use super::{evaluate::needs_more_than_its_row, session::Session};
 use crate::{Error, frame::FrameTable};
 
 const MAX_KEYS: usize = 10_000;

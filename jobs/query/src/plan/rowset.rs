@@ -7,7 +7,6 @@ use async_trait::async_trait;
 use datafusion::{
     catalog::{Session, TableProvider},
     common::{Statistics, internal_datafusion_err, stats::Precision, tree_node::TreeNodeRecursion},
-    datasource::source_as_provider,
     error::Result,
     logical_expr::{
         Expr, LogicalPlan, LogicalPlanBuilder, TableProviderFilterPushDown, TableScan, TableType,
@@ -20,7 +19,7 @@ use datafusion::{
 };
 use parking_lot::Mutex;
 
-use super::{Plan, partitions};
+use super::{Plan, partitions, provider_of};
 use crate::{ScriptError, catalog::lineage::Object, user::Step};
 
 /// Later rowsets have greater ones, and read only earlier ones.
@@ -115,9 +114,7 @@ impl Rowset {
 
     /// The rowset that `scan` reads, if it reads one.
     pub fn read_by(scan: &TableScan) -> Option<Arc<Self>> {
-        (source_as_provider(&scan.source).ok()? as Arc<dyn std::any::Any + Send + Sync>)
-            .downcast()
-            .ok()
+        provider_of(scan)
     }
 
     /// Each scan of a rowset in `plan`.

@@ -11,8 +11,7 @@ use std::{
 };
 
 use datafusion::{
-    common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion},
-    datasource::source_as_provider,
+    common::tree_node::{Transformed, TransformedResult, TreeNodeRecursion},
     error::Result,
     logical_expr::{
         Expr, LogicalPlan, LogicalPlanBuilder,
@@ -23,7 +22,9 @@ use datafusion::{
 
 use super::{
     Plan,
+    evaluate::has_subquery,
     nested::Nested,
+    provider_of,
     rowset::{Rowset, RowsetId},
     session::Session,
 };
@@ -69,20 +70,6 @@ fn is_plain(plan: &LogicalPlan) -> bool {
         }
         _ => false,
     }
-}
-
-pub(super) fn has_subquery(expr: &Expr) -> bool {
-    let is_it = |it: &Expr| {
-        Ok(matches!(
-            it,
-            Expr::ScalarSubquery(_)
-                | Expr::InSubquery(_)
-                | Expr::SetComparison(_)
-                | Expr::Exists(_)
-                | Expr::OuterReferenceColumn(..)
-        ))
-    };
-    expr.exists(is_it).unwrap_or(true)
 }
 
 fn units(roots: &[Arc<Rowset>]) -> Result<BTreeMap<RowsetId, Usage>> {
@@ -219,9 +206,8 @@ impl Rowset {
                     &picks.input
                 }
                 LogicalPlan::TableScan(scan) => {
-                    let provider: Arc<dyn std::any::Any + Send + Sync> =
-                        source_as_provider(&scan.source).ok()?;
-                    return provider.downcast().ok().or_else(|| Self::read_by(scan)?.as_table());
+                    return provider_of::<FileTable>(scan)
+                        .or_else(|| Self::read_by(scan)?.as_table());
                 }
                 _ => return None,
             };

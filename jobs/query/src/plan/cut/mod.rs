@@ -39,7 +39,7 @@ use super::{
     broadcast::can_broadcast,
     leaf::{Deal, Leaf},
     nested::Nested,
-    partitions, wire,
+    partitions, wire, with_children,
 };
 use crate::vertex::Sink;
 
@@ -147,7 +147,7 @@ impl<'a> Cutter<'a> {
             let stage = self.add_producer(shuffle.input(), Some(shuffle.partitioning()))?;
             Ok(draft.receive(plan, stage, Edge::Hash, first))
         } else if let Some(sides) = self.sides_with_sieve(plan, draft, first)? {
-            with_sides(plan, sides)
+            with_children(plan, sides)
         } else if is_alone || is_independent(plan) {
             map_children(plan, |child| self.lower(child, draft, first))
         } else if plan.is::<UnionExec>() {
@@ -167,7 +167,7 @@ impl<'a> Cutter<'a> {
                 Ok(draft.channels(child, stage, Edge::Broadcast, Deal::Apart, runs))
             })
         } else if let (true, [left, right]) = (can_broadcast(plan), &plan.children()[..]) {
-            with_sides(plan, [self.broadcast(left, draft)?.1, self.lower(right, draft, first)?])
+            with_children(plan, [self.broadcast(left, draft)?.1, self.lower(right, draft, first)?])
         } else {
             let mut alone = Draft::new(1);
             let root = self.with_whole_inputs(plan, &mut alone)?;
@@ -220,11 +220,6 @@ fn is_independent(plan: &Plan) -> bool {
         .is_some_and(|join| join.mode == PartitionMode::Partitioned);
     (is_partitioned || INDEPENDENT.contains(&plan.name()))
         && plan.children().into_iter().all(|child| partitions(child) == partitions(plan))
-}
-
-fn with_sides(join: &Plan, sides: [Plan; 2]) -> Result<Plan> {
-    let mut sides = sides.into_iter();
-    map_children(join, |child| Ok(sides.next().unwrap_or_else(|| child.clone())))
 }
 
 fn map_children(plan: &Plan, mut each: impl FnMut(&Plan) -> Result<Plan>) -> Result<Plan> {
