@@ -7,16 +7,18 @@ mod column;
 mod doubt;
 mod guess;
 mod number;
+mod script_type;
 mod time;
 mod value;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    column::{Column, Columns, map_of, type_name},
+    column::{Column, Columns},
     doubt::Doubt,
     guess::Guess,
     number::Mark,
+    script_type::{map_of, type_name},
     time::{Order, UTC, micros_in_utc},
     value::{Row, Rows, Value},
 };

@@ -3,6 +3,7 @@
 mod columns;
 mod division;
 mod glob;
+mod matches;
 mod notes;
 mod origin;
 mod partitions;
@@ -15,7 +16,8 @@ mod tests;
 pub use self::{
     division::shares,
     glob::{Glob, percent_encoded},
-    origin::{Found, Matches, Origin},
+    matches::{Found, Matches},
+    origin::Origin,
     partitions::{KeysInUse, PARTITION_VALUES},
     scan::Filters,
     table::{FileTable, Reading},

@@ -13,10 +13,10 @@ use dunlin_gossip::codec;
 use dunlin_placement::{FilePath, Grant, Listed, Listing, Pin, Snapshot, Store};
 use futures::{TryStreamExt, stream::BoxStream};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 use super::{
-    glob::{Glob, Label, hive_labels},
+    glob::{Glob, hive_labels},
+    matches::{Found, Matches, within_limit},
     notes::Notebook,
 };
 use crate::{
@@ -29,43 +29,6 @@ use crate::{
     },
     outside::{Location, Outline, Site, disk},
 };
-
-const MAX_FILES: usize = 100_000;
-
-#[derive(Serialize, Deserialize)]
-pub struct Found {
-    pub path: FileName,
-    pub site: Site,
-    pub bytes: u64,
-    pub labels: Vec<Label>,
-}
-
-/// The matches of a glob so far: files, and the files of folders.
-#[derive(Default)]
-pub struct Matches([Vec<Found>; 2]);
-
-impl Matches {
-    /// `name` is `path` as the glob would spell it.
-    pub fn offer(&mut self, glob: &Glob, name: &str, path: FileName, bytes: u64) {
-        if let Some(found) = glob.matches(name) {
-            let list = &mut self.0[usize::from(found.is_beneath)];
-            list.extend((list.len() <= MAX_FILES).then_some(Found {
-                path,
-                site: Site::Script,
-                bytes,
-                labels: found.labels,
-            }));
-        }
-    }
-
-    pub fn has_files(&self) -> bool {
-        !self.0[0].is_empty()
-    }
-
-    pub fn best(self) -> Vec<Found> {
-        self.0.into_iter().find(|it| !it.is_empty()).unwrap_or_default()
-    }
-}
 
 pub struct Origin {
     pub store: Store,
@@ -307,12 +270,5 @@ impl Origin {
         };
         let lines_before = file.read(file.range().start..start).try_fold(0, count).await.ok();
         Failure::Certain { message: fatal.describe(lines_before), detail: Bytes::new() }
-    }
-}
-
-fn within_limit(found: Vec<Found>, name: &str) -> Result<Vec<Found>, Error> {
-    match found.len() {
-        ..=MAX_FILES => Ok(found),
-        _ => Err(format!("{name} matches more than {MAX_FILES} files").into()),
     }
 }

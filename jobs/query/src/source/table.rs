@@ -12,7 +12,7 @@ use tokio::sync::OnceCell;
 use super::{
     Origin,
     columns::{self, counterpart},
-    origin::Found,
+    matches::Found,
 };
 use crate::{
     Error, Table,
