@@ -7,11 +7,10 @@ use arrow::{
 use bytes::Bytes;
 use datafusion::error::Result;
 use dunlin_dag::{Edge, Graph, Input, Stage, StageId, Vertex};
-use dunlin_gossip::codec;
 
 use super::{Cutter, Plan, nested::Nested, partitions, rowset::Arrangement};
 use crate::{
-    Format, SqlProgram,
+    Format,
     bind::Target,
     ipc,
     output::{Outputter, folders::Folders},
@@ -21,13 +20,11 @@ use crate::{
 
 fn stage(name: String, code: Code, input: Input, vertices: usize) -> Stage {
     Stage {
-        name,
-        program: SqlProgram::NAME.into(),
-        code: codec::encode(&code),
         inputs: vec![input],
         vertices: vec![Vertex::default(); vertices],
         // Only vertices that would have nothing to write are left out.
         merges_up_to: (vertices > 1).then_some(0),
+        ..code.stage(name)
     }
 }
 

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Origin, division::TextFile};
 use crate::{
-    Error, SqlProgram,
+    Error,
     extract::{
-        FileName,
+        FileName, end_of,
         text::{Framer, Grammar, Passage},
     },
     host::Host,
@@ -94,14 +94,7 @@ pub(super) async fn complete(origin: &Origin, files: &mut [TextFile<'_>]) -> Res
         pins: origin.pins(),
         ..Graph::default()
     };
-    let code = codec::encode(&Code::Survey);
-    let stage = graph.add(Stage {
-        name: "survey".into(),
-        program: SqlProgram::NAME.into(),
-        code,
-        vertices,
-        ..Stage::default()
-    });
+    let stage = graph.add(Stage { vertices, ..Code::Survey.stage("survey".into()) });
     graph.results.push(stage);
 
     let job = Job::submit(store, JobId(store.rpc().env.random()), graph).await?;
@@ -115,8 +108,7 @@ pub(super) async fn complete(origin: &Origin, files: &mut [TextFile<'_>]) -> Res
     }
     for ((number, offset), passage) in passages {
         let TextFile { file, notes, .. } = &mut files[number];
-        let end =
-            file.pieces_of(&(offset..offset + 1)).first().map_or(offset, crate::extract::end_of);
+        let end = file.pieces_of(&(offset..offset + 1)).first().map_or(offset, end_of);
         let state = passage.from(notes.states.get(&offset).copied().unwrap_or_default());
         notes.states.insert(end, state);
         notes.is_changed = true;

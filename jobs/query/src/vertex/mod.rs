@@ -14,7 +14,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use async_trait::async_trait;
 use bytes::Bytes;
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
-use dunlin_dag::{Context, Failure, Product, Program, threads};
+use dunlin_dag::{Context, Failure, Product, Program, Stage, threads};
 use dunlin_gossip::codec;
 use dunlin_placement::Store;
 use serde::{Deserialize, Serialize};
@@ -64,6 +64,18 @@ pub enum Code {
     Keep,
     /// See [`survey`].
     Survey,
+}
+
+impl Code {
+    /// A stage that runs it, as yet without inputs or vertices.
+    pub fn stage(&self, name: String) -> Stage {
+        Stage {
+            name,
+            program: SqlProgram::NAME.into(),
+            code: codec::encode(self),
+            ..Stage::default()
+        }
+    }
 }
 
 /// Runs the stages of scripts.

@@ -12,7 +12,6 @@ use dunlin_gossip::{NodeId, codec};
 
 use super::{Awaited, Cutter};
 use crate::{
-    SqlProgram,
     plan::{
         Plan,
         leaf::{Deal, Leaf, Source},
@@ -114,13 +113,13 @@ impl Cutter<'_> {
         describe(&root, &mut verbs);
         let vertex = |(near, work)| Vertex { near, argument: codec::encode(&work) };
         self.plans.insert(StageId(self.graph.stages.len()), root.clone());
+        let name = if verbs.is_empty() { "gather".into() } else { verbs.join(", ") };
+        let code = Code::Plan { plan: wire::encode(root)?, sink };
         Ok(self.graph.add(Stage {
-            name: if verbs.is_empty() { "gather".into() } else { verbs.join(", ") },
-            program: SqlProgram::NAME.into(),
-            code: codec::encode(&Code::Plan { plan: wire::encode(root)?, sink }),
             inputs: draft.inputs,
             vertices: draft.vertices.into_iter().map(vertex).collect(),
             merges_up_to: is_elastic.then_some(u64::from(self.ring.settings.extent_bytes) / 2),
+            ..code.stage(name)
         }))
     }
 }

@@ -20,11 +20,9 @@ use datafusion::{
     },
 };
 use dunlin_dag::{Edge, Input, Stage, StageId, Vertex};
-use dunlin_gossip::codec;
 
 use super::{Cutter, Draft, can_broadcast, is_independent};
 use crate::{
-    SqlProgram,
     plan::{Plan, leaf::Leaf, partitions},
     vertex::Code,
 };
@@ -194,12 +192,9 @@ impl Cutter<'_> {
             (stage, draft.receive(source, stage, Edge::Hash, first))
         };
         let stage = self.graph.add(Stage {
-            name: "sieve".into(),
-            program: SqlProgram::NAME.into(),
-            code: codec::encode(&code),
             inputs: vec![Input::new(stage, Edge::Broadcast)],
             vertices: vec![Vertex::default()],
-            merges_up_to: None,
+            ..code.stage("sieve".into())
         });
         self.sieves.push(Awaited { scan: scan.plan.clone(), keys: scan.columns, stage });
         let mut lowered = [received, self.lower(sides[1 - from].plan, draft, first)?];
