@@ -27,7 +27,7 @@ pub use self::{
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spelling {
     pub mark: Option<Mark>,
-    /// Among semicolons, `1.234` may well be over a thousand.
+    /// Whether `1.234` is ambiguous too, as in a CSV file with semicolons.
     pub doubts_points: bool,
     pub order: Option<Order>,
     /// A year of two digits is read only if the script has given the order.

@@ -85,11 +85,12 @@ impl Examined {
         sample_bytes: u64,
     ) -> Result<Self, Error> {
         let named = extractor.kind.or(Kind::of_path(file.path.as_str()));
-        // Its footer tells all.
+        // A Parquet file's footer tells all, so its front is not read.
         let front = file.front(if named == Some(Kind::Parquet) { 0 } else { FRONT_BYTES }).await?;
-        let by_magic = match () {
-            () if front.starts_with(b"PAR1") => Some(Kind::Parquet),
-            () => arrow_ipc::is_arrow(&front).then_some(Kind::Arrow),
+        let by_magic = if front.starts_with(b"PAR1") {
+            Some(Kind::Parquet)
+        } else {
+            arrow_ipc::is_arrow(&front).then_some(Kind::Arrow)
         };
         if let Some((_, what)) = FOREIGN.iter().find(|(magic, _)| front.starts_with(magic)) {
             return Err(Error::Failed(format!("it is {what}")));

@@ -22,7 +22,7 @@ const SHOWN_WARNINGS: usize = 10;
 pub struct Findings {
     pub tallies: Vec<Tally>,
     pub zones: Vec<(TableId, FileName, Zone)>,
-    /// The files that it has named, and by the number of their output.
+    /// The files that `PARTITION BY` has made, each with the number of its output.
     pub written: Vec<(usize, FilePath)>,
     remarks: BTreeSet<String>,
     pub fatal: Option<Fatal>,

@@ -56,6 +56,7 @@ pub struct Part {
     pub stretch: Stretch,
 }
 
+/// Where one file's rows get a column of their table from.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Supply {
     Own(Own),
@@ -71,13 +72,14 @@ pub struct Own {
     pub spelling: Spelling,
 }
 
-/// The same for a decoder, with the type that its table wants.
+/// An [`Own`] as a decoder is given it, with the type that its table wants.
 pub struct Wanted {
     pub field: Field,
     pub position: usize,
     pub spelling: Spelling,
 }
 
+/// Which part of a file is read, in the terms of its format.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Stretch {
     Text(Text, Span),

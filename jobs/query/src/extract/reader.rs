@@ -118,13 +118,13 @@ impl File {
         self.range().end - self.range().start
     }
 
-    fn from(&self, offset: u64) -> &[Placed] {
+    fn pieces_from(&self, offset: u64) -> &[Placed] {
         &self.pieces[self.pieces.partition_point(|placed| placed.range().end <= offset)..]
     }
 
     pub fn pieces_of(&self, range: &Range<u64>) -> Pieces {
         let overlapping =
-            self.from(range.start).iter().take_while(|placed| placed.offset < range.end);
+            self.pieces_from(range.start).iter().take_while(|placed| placed.offset < range.end);
         overlapping.map(|placed| (placed.offset, placed.piece)).collect()
     }
 
@@ -132,7 +132,7 @@ impl File {
     /// extents is so read where both are.
     pub fn holders_of(&self, range: &Range<u64>) -> Vec<NodeId> {
         let mut held = BTreeMap::<NodeId, u64>::new();
-        for placed in self.from(range.start).iter().take_while(|it| it.offset < range.end) {
+        for placed in self.pieces_from(range.start).iter().take_while(|it| it.offset < range.end) {
             let bytes = range.end.min(placed.range().end) - range.start.max(placed.offset);
             placed.holders.iter().for_each(|node| *held.entry(*node).or_default() += bytes);
         }

@@ -35,7 +35,7 @@ enum Writer {
 }
 
 /// A line for each row for which `routine` returns anything.
-fn shown(routine: &Routine, batch: &RecordBatch) -> Result<Vec<u8>, Error> {
+fn lines_of(routine: &Routine, batch: &RecordBatch) -> Result<Vec<u8>, Error> {
     let (mut text, names) =
         (String::new(), batch.schema_ref().fields().iter().map(|it| it.name().as_str()));
     for row in Rows::of(names, batch.columns(), batch.num_rows())? {
@@ -93,7 +93,7 @@ impl Encoder {
             Writer::Delimited { style, header } => {
                 Ok([std::mem::take(header), style.write(batch, false)?].concat())
             }
-            Writer::Code(routine) => tokio::task::block_in_place(|| shown(routine, batch)),
+            Writer::Code(routine) => tokio::task::block_in_place(|| lines_of(routine, batch)),
             Writer::Json => {
                 let mut writer = json::WriterBuilder::new()
                     .with_explicit_nulls(true)

@@ -28,7 +28,7 @@ use crate::source::KeysInUse;
 const MAX_PARTITIONS: u64 = 1024;
 const MAX_SPARE: usize = 32;
 
-/// Building one takes milliseconds, and a copy of it does not.
+/// What every session and vertex copies, since building a state takes milliseconds.
 pub static BLANK: LazyLock<SessionState> = LazyLock::new(|| {
     let (mut logical, mut physical) = (Optimizer::new().rules, PhysicalOptimizer::new().rules);
     let after = logical.iter().position(|rule| rule.name() == "push_down_filter");
@@ -58,7 +58,7 @@ fn config() -> SessionConfig {
     options.optimizer.filter_null_join_keys = true;
     // However few partitions there are, rows that lie together by part of a key need no shuffle.
     options.optimizer.subset_repartition_threshold = 2;
-    // `Session::new` sets the true one.
+    // `Session::new` sets it from the swarm's extent size.
     options.optimizer.hash_join_single_partition_threshold = 0;
     options.sql_parser.collect_spans = true;
     config
@@ -72,7 +72,8 @@ pub struct Session {
     has_functions: bool,
 }
 
-/// Of sessions that have ended. A state of its own is a copy of hundreds of functions' names, too dear for a lookup.
+/// The states of sessions that have ended. Copying [`BLANK`] copies the names of hundreds of
+/// functions, which would slow a query that only looks up a key.
 static SPARE: Mutex<Vec<(SessionState, Arc<MemorySchemaProvider>)>> = Mutex::new(Vec::new());
 
 impl Drop for Session {

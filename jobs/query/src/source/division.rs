@@ -25,7 +25,7 @@ use crate::{
     plan::leaf::Share,
 };
 
-/// A share's list of parts travels in one order.
+/// A share's parts are all sent in the one order that starts its vertex.
 const MAX_PARTS: usize = 500;
 
 pub struct TextFile<'a> {

@@ -36,7 +36,7 @@ use crate::{
 
 /// In a dataframe's footer: the key of each row group, as a message in hex.
 pub const PARTITION_VALUES: &str = "dunlin.partition_values";
-/// A vertex may get so many extents, or one node's part of the whole, before a shuffle is the lesser evil.
+/// A vertex may get so many extents, or one node's part of the whole, before a shuffle is better.
 const UNEVEN_FROM_EXTENTS: u64 = 8;
 
 /// The columns by which a query joins, groups or makes windows, in lower case.
@@ -66,6 +66,7 @@ impl KeysInUse {
     }
 }
 
+/// The vertex that each file, or each row group, is dealt to.
 enum Hands {
     OfFiles(BTreeMap<FileName, usize>),
     OfGroups(Vec<usize>),

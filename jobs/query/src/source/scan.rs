@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     Error,
-    extract::{Content, Examined, Part, Portion, Scan, Stretch, Supply},
+    extract::{Content, Examined, ParquetFile, Part, Portion, Scan, Stretch, Supply},
     ipc,
     plan::{
         Plan,
@@ -36,7 +36,7 @@ use crate::{
 /// For guessing rows.
 const ROW_BYTES: usize = 100;
 
-/// The filters that can be evaluated on `columns`, which are those of the table by name and type.
+/// A query's filters on one table.
 pub struct Filters<'a> {
     pub all: &'a [Expr],
     pub session: &'a dyn Session,
@@ -51,6 +51,7 @@ impl Filters<'_> {
         Some(verdicts.as_boolean_opt()?.iter().map(|it| it == Some(true)).collect())
     }
 
+    /// Those that can be evaluated on `columns`, which must be the table's by name and type.
     pub fn on(&self, columns: SchemaRef) -> Option<Arc<dyn PhysicalExpr>> {
         let type_in = |schema: &Schema, name: &str| {
             schema.field_with_name(name).ok().map(|it| it.data_type().clone())
@@ -101,7 +102,7 @@ impl FileTable {
     }
 
     /// The sole Parquet file whose columns are exactly the table's, and so whose statistics are.
-    pub(super) fn sole_parquet(&self) -> Option<&crate::extract::ParquetFile> {
+    pub(super) fn sole_parquet(&self) -> Option<&ParquetFile> {
         match (&self.members[..], &self.members[0].examined()?.content) {
             ([_], Content::Parquet(file))
                 if self.labels.is_empty() && self.reading.declared.is_empty() =>

@@ -109,7 +109,7 @@ pub(super) async fn complete(origin: &Origin, files: &mut [TextFile<'_>]) -> Res
     for ((number, offset), passage) in passages {
         let TextFile { file, notes, .. } = &mut files[number];
         let end = file.pieces_of(&(offset..offset + 1)).first().map_or(offset, end_of);
-        let state = passage.from(notes.states.get(&offset).copied().unwrap_or_default());
+        let state = passage.applied_to(notes.states.get(&offset).copied().unwrap_or_default());
         notes.states.insert(end, state);
         notes.is_changed = true;
     }

@@ -150,7 +150,7 @@ async fn rows(bytes: &[u8], (name, options): Using, lengths: &[usize]) -> Result
     for range in file.pieces.iter().map(Placed::range) {
         let mut passage = Passage::default();
         passage.extend(text.framer(), &bytes[range.start as usize..range.end as usize]);
-        state = passage.from(state);
+        state = passage.applied_to(state);
         divided.notes.states.insert(range.end, state);
     }
     let splits = divided.splits(text.is_splittable().then_some(0), None).into_iter();
@@ -183,7 +183,6 @@ fn read(bytes: &[u8], using: Using, lengths: &[usize]) -> Result<String, String>
     RUNTIME.block_on(rows(bytes, using, lengths)).map_err(|error| error.to_string())
 }
 
-/// F1.
 #[test]
 fn a_quoted_line_break_is_one_value_wherever_its_file_is_cut() {
     let text = b"a,b\r\n1,\"x\r\n2,\"\"y\"\"\n\"\r\n3,z\r\n";

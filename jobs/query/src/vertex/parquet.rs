@@ -35,9 +35,10 @@ const TAIL_BYTES: usize = 8;
 /// Each is a row group at least, and every reader reads the footer that lists those.
 const MAX_PARTITIONS: usize = 10_000;
 
+/// What the writer of a part sends to the vertex that writes the footer.
 #[derive(Serialize, Deserialize)]
 struct Ending {
-    /// Of its row groups.
+    /// The bytes of its row groups.
     length: i64,
     footer: Bytes,
     partitions: usize,
@@ -48,7 +49,7 @@ struct Ending {
 struct Writer {
     parquet: ArrowWriter<Vec<u8>>,
     upload: Upload,
-    /// Only the file's first part begins with the magic.
+    /// Bytes to drop from the front, since only the file's first part begins with the magic.
     unwanted: usize,
     /// The key of the partition that is being written, and those of the row groups so far.
     key: Option<RecordBatch>,

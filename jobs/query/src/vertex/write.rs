@@ -30,6 +30,7 @@ pub async fn part(
     Ok(upload.finish().await?)
 }
 
+/// See [`Code::Keep`](super::Code::Keep).
 pub async fn messages(context: &Arc<Context>) -> Result<Payload, Error> {
     let (mut upload, mut messages) =
         (context.upload(Cut::Anywhere)?, context.receive(0, Pick::All));

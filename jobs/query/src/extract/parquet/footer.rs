@@ -47,7 +47,8 @@ static CACHE: LazyLock<Cache<Key, ArrowReaderMetadata, BySize>> =
 pub struct Footer(Vec<(u64, Piece)>);
 
 impl Footer {
-    pub fn from(file: &[Placed], offset: u64) -> Self {
+    /// For a footer that is known to begin at `offset` or later.
+    pub fn after(file: &[Placed], offset: u64) -> Self {
         let pieces = file.iter().map(|placed| (placed.offset, placed.piece));
         Self(pieces.filter(|piece| end_of(piece) > offset).collect())
     }

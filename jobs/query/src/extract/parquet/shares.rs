@@ -46,7 +46,7 @@ pub(super) fn stored_range(group: &RowGroupMetaData) -> Option<Range<u64>> {
 impl ParquetFile {
     pub async fn open(file: Arc<File>) -> Result<Self, Error> {
         let (metadata, size) =
-            (Footer::from(&file.pieces, 0).read(&file.reader).await?, file.range().end);
+            (Footer::after(&file.pieces, 0).read(&file.reader).await?, file.range().end);
         let file = Self { file, metadata };
         match file
             .groups()
@@ -85,7 +85,7 @@ impl ParquetFile {
 
     fn footer(&self) -> Footer {
         let after_rows = self.groups().iter().filter_map(stored_range).map(|range| range.end).max();
-        Footer::from(&self.file.pieces, after_rows.unwrap_or(0))
+        Footer::after(&self.file.pieces, after_rows.unwrap_or(0))
     }
 
     /// The row groups whose statistics do not rule out that `filter` holds for a row.

@@ -77,7 +77,7 @@ fn present(field: &str) -> Option<&str> {
     (field != "-").then_some(field)
 }
 
-/// As `split_once`, which on fields this short spends its time in setting out. `byte` is ASCII.
+/// As `split_once`, whose set-up costs more than searching a field this short. `byte` is ASCII.
 fn cut_at(text: &str, byte: u8) -> Option<(&str, &str)> {
     let at = text.bytes().position(|it| it == byte)?;
     Some((&text[..at], &text[at + 1..]))

@@ -71,11 +71,12 @@ impl Passage {
             {
                 *start = Framer { state: *start, ..framer }.after(step);
             }
-            self.0 = self.0.map(|state| through.from(state));
+            self.0 = self.0.map(|state| through.applied_to(state));
         }
     }
 
-    pub fn from(&self, state: State) -> State {
+    /// The state after its bytes, if `state` is the one before them.
+    pub fn applied_to(&self, state: State) -> State {
         let State { mode, depth } = self.0[state.mode as usize];
         State { mode, depth: state.depth + depth }
     }

@@ -39,7 +39,7 @@ impl Packing {
     pub fn of(front: &[u8]) -> Option<Self> {
         match front {
             [0x1f, 0x8b, ..] => Some(Self::Gzip),
-            // The second is a frame to be skipped, as pzstd begins with.
+            // The second is a skippable frame, with which pzstd begins its files.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50, 0x2a, 0x4d, 0x18, ..] => Some(Self::Zstd),
             _ => None,
         }

@@ -82,7 +82,8 @@ impl From<(Vec<ArrayRef>, usize)> for Decoded {
 #[derive(Clone)]
 pub enum NewKeys {
     Ignore,
-    /// Within a struct whose fields the script has named.
+    /// Within a struct whose fields the script has named: ignored, unless it is one of those in
+    /// another letter case.
     Unwanted,
     Warn(Arc<Host>),
     Refuse,
@@ -122,9 +123,9 @@ fn guessed<'a>(
 }
 
 /// Every line as it is.
-struct Lines(Columns);
+struct LineColumn(Columns);
 
-impl Decoder for Lines {
+impl Decoder for LineColumn {
     fn push(&mut self, line: &str) -> Result<(), String> {
         self.0.push(|_, column| column.push_text(line))
     }
@@ -189,12 +190,12 @@ impl Text {
         if self.layout.packing.is_some() { USUAL_INFLATION * bytes } else { bytes }
     }
 
-    /// Whether every line's time is checked anyway.
+    /// Whether every line's time is parsed, wanted or not, so that noting its bounds costs nothing.
     pub fn is_log(&self) -> bool {
         matches!(self.syntax, Syntax::AccessLog | Syntax::Syslog(_))
     }
 
-    /// Whether the same bytes are sure to give the same rows tomorrow.
+    /// Whether the same bytes are sure to give the same rows tomorrow, which users' code is not.
     pub fn is_steady(&self) -> bool {
         !matches!(self.syntax, Syntax::User(_))
     }
@@ -233,7 +234,7 @@ impl Text {
         Ok(match &self.syntax {
             Syntax::AccessLog => Box::new(access_log::LogColumns::new(&positions)),
             Syntax::Syslog(calendar) => Box::new(syslog::SyslogColumns::new(calendar, &positions)?),
-            Syntax::Line => Box::new(Lines(columns(wanted))),
+            Syntax::Line => Box::new(LineColumn(columns(wanted))),
             Syntax::Csv(dialect) => Box::new(csv::CsvColumns::new(dialect, wanted)),
             Syntax::Json(_) => Box::new(JsonRows::new(wanted, new_keys, self.skips_bad_lines)),
             Syntax::Logfmt => Box::new(logfmt::LogfmtColumns::new(wanted, new_keys)),

@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-/// Nothing comes of less than a whole block of zstd.
+/// zstd unpacks nothing until it has a whole block, of up to 128 KiB.
 const MIN_PACKED_BYTES: u64 = 160 << 10;
 const MAX_UNPACKED_BYTES: u64 = 4 << 20;
 /// An encoding is told from so much of the lines that are not ASCII, and a format from so many lines.

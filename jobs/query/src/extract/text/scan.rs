@@ -87,7 +87,7 @@ impl Text {
             skipped: 0,
             first_skipped: Vec::new(),
         };
-        let reading = Reading {
+        let reading = SpanReader {
             decoder: self.decoder(wanted, scan.wants_all, host)?,
             decode: Box::new(self.layout.record_decoder()),
             lines: Lines::new(
@@ -105,14 +105,14 @@ impl Text {
             stored,
             tally,
         };
-        let next = |mut reading: Reading| async {
+        let next = |mut reading: SpanReader| async {
             Ok(reading.next().await?.map(|batch| (batch, reading)))
         };
         Ok(stream::try_unfold(reading, next).boxed())
     }
 }
 
-struct Reading {
+struct SpanReader {
     text: Text,
     host: Arc<Host>,
     stored: Range<u64>,
@@ -134,7 +134,7 @@ struct Reading {
 /// Where a record lies: its offset, and the blank lines that it begins with.
 type Place = (u64, usize);
 
-impl Reading {
+impl SpanReader {
     async fn next(&mut self) -> Result<Option<Decoded>, Error> {
         let Some(chunks) = &mut self.chunks else { return Ok(None) };
         let is_done = self.offset >= self.own.end && !self.lines.is_mid_line();
@@ -180,13 +180,16 @@ impl Reading {
             let blank = text.bytes().take_while(u8::is_ascii_whitespace);
             let place = (offset, blank.filter(|byte| *byte == layout.line_end).count());
             is_mended |= is_garbled && !is_exact;
-            let pushed = match () {
-                () if !keeps_blanks && text.trim_ascii_start().is_empty() => return,
-                () if is_garbled && is_exact => Err(format!(
+            if !keeps_blanks && text.trim_ascii_start().is_empty() {
+                return;
+            }
+            let pushed = if is_garbled && is_exact {
+                Err(format!(
                     "it is not {}; give the extractor the file's encoding, as in (encoding = 'windows-1252')",
                     layout.encoding
-                )),
-                () => self.decoder.push(&text),
+                ))
+            } else {
+                self.decoder.push(&text)
             };
             match pushed {
                 Ok(()) => taken.push(place),
@@ -245,7 +248,7 @@ impl Reading {
 }
 
 /// A `LIMIT` drops it in mid-split. What it has skipped so far is still worth a warning.
-impl Drop for Reading {
+impl Drop for SpanReader {
     fn drop(&mut self) {
         if self.tally.skipped > 0 || !(self.tally.is_front && self.is_last) {
             self.host.findings.lock().tallies.push(self.tally.clone());

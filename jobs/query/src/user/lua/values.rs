@@ -33,7 +33,7 @@ pub fn to_lua(lua: &Lua, value: &Value, any_case: &Table) -> mlua::Result<mlua::
             for (name, value) in row.iter() {
                 table.raw_set(name, to_lua(lua, value, any_case)?)?;
             }
-            // A NULL has no key, and would be taken for its twin.
+            // A NULL has no key, so `any_case` would find the column that differs only in case.
             let has_twin =
                 |name: &str| row.iter().any(|(it, _)| it.eq_ignore_ascii_case(name) && it != name);
             if !row.iter().any(|(name, value)| *value == Value::Null && has_twin(name)) {
@@ -45,7 +45,8 @@ pub fn to_lua(lua: &Lua, value: &Value, any_case: &Table) -> mlua::Result<mlua::
 }
 
 pub fn from_lua(value: mlua::Value) -> Result<Value, String> {
-    unfold(value, MAX_DEPTH, &mut MAX_VALUE_BYTES.clone())
+    let mut room = MAX_VALUE_BYTES;
+    unfold(value, MAX_DEPTH, &mut room)
 }
 
 fn spend(room: &mut usize, bytes: usize) -> Result<(), String> {

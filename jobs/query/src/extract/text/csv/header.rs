@@ -44,8 +44,8 @@ impl Line {
         self.cells.iter().filter(|cell| !cell.is_empty()).count()
     }
 
-    /// Up to its last cell that has anything.
-    fn extent(&self) -> usize {
+    /// How many cells it has, up to the last that is not empty.
+    fn used_width(&self) -> usize {
         self.cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)
     }
 
@@ -96,17 +96,18 @@ impl Attempt {
     /// The first line that is no title.
     fn first_full(&self) -> usize {
         let rows = self.lines.iter().filter(|line| line.cells.len() == self.width);
-        let extent = rows.map(Line::extent).max().unwrap_or(1);
+        let widest = rows.map(Line::used_width).max().unwrap_or(1);
         let is_title = |line: &Line| {
-            line.is_comment() && line.extent() < extent.max(2) && line.record.text.len() > 1
-                || extent > 1
-                    && (line.extent() <= 1 || 2 * line.filled() <= extent && line.extent() < extent)
+            line.is_comment() && line.used_width() < widest.max(2) && line.record.text.len() > 1
+                || widest > 1
+                    && (line.used_width() <= 1
+                        || 2 * line.filled() <= widest && line.used_width() < widest)
         };
         let first = self.lines.iter().position(|line| !is_title(line)).unwrap_or(0);
         // Whatever is narrower than the table, and set off from it, is a title too.
-        let narrow = self.lines.iter().take_while(|line| line.extent() < extent).count();
+        let narrow = self.lines.iter().take_while(|line| line.used_width() < widest).count();
         let after_gap =
-            self.lines.get(narrow).filter(|line| line.follows_a_gap && line.filled() == extent);
+            self.lines.get(narrow).filter(|line| line.follows_a_gap && line.filled() == widest);
         after_gap.map_or(first, |_| narrow.max(first))
     }
 
@@ -232,7 +233,7 @@ impl Top {
         }
 
         // A spreadsheet pads its rows with delimiters.
-        let used = lines[first..].iter().map(Line::extent).max().unwrap_or(0);
+        let used = lines[first..].iter().map(Line::used_width).max().unwrap_or(0);
         dialect.width = cells.len().min(used);
         dialect.body = line.record.offset + u64::from(has_header);
         let is_padded =

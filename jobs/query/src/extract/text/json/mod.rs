@@ -22,7 +22,7 @@ pub use self::{shape::examine, strict::rows_of_json};
 use super::{Decoded, Decoder, NewKeys};
 use crate::{Error, cell::Spelling, error::excerpt, extract::Wanted};
 
-/// Arrow recurses when it words an error.
+/// Arrow recurses when it words an error, so a deeper value could overflow the stack.
 const MAX_DEPTH: usize = 256;
 
 pub fn begins(text: &[u8]) -> bool {

@@ -23,7 +23,7 @@ use crate::{
     },
 };
 
-/// Past these a value is kept as its JSON text. So many keys are data, and not columns.
+/// Past these a value is kept as its JSON text: an object with so many keys is a map, not columns.
 const MAX_KEYS: usize = 1000;
 const MAX_DEPTH: usize = 20;
 
@@ -55,7 +55,7 @@ impl Shape {
         match (&mut *self, element) {
             (_, TapeElement::Null) => {}
             (Self::Bare(guess), TapeElement::Number(text)) => match tape.get_string(text) {
-                // No code, whatever it would be in CSV.
+                // In CSV `12E3` might be a product's code. Here it is surely a number.
                 text if text.contains(['e', 'E']) => guess.see("1e+0"),
                 text => guess.see(text),
             },

@@ -18,7 +18,7 @@ use crate::{
     extract::text::NewKeys,
 };
 
-/// Arrow keeps a null there, for what is missing.
+/// The position on Arrow's tape that always holds a null, and so stands for a missing key.
 const ABSENT: u32 = 0;
 
 /// Keys match in any letter case, and one that is no column is refused.
