@@ -11,6 +11,7 @@
 //! 4. `outflow` streams the answer for as long as the client keeps reading.
 
 mod flight;
+mod headers;
 mod http;
 mod keyring;
 mod listener;

@@ -18,7 +18,9 @@ use super::{
     problem::{Problem, Reply},
 };
 use crate::{
-    Consistency, Extent, FileInfo, Files, Listed, Peer, Reader, error::Doing, gateway::Shared,
+    Consistency, Extent, FileInfo, Files, Listed, Peer, Reader,
+    error::Doing,
+    gateway::{Shared, headers::text},
 };
 
 const DEFAULT_LISTED: usize = 1000;
@@ -39,10 +41,6 @@ impl Wanted {
             Self::Available => Consistency::Available,
         })
     }
-}
-
-pub fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
-    str::from_utf8(headers.get(name)?.as_bytes()).ok()
 }
 
 /// A file's ETag is its version.

@@ -14,8 +14,7 @@ use axum::{
     extract::{FromRequestParts, MatchedPath, Request, State},
     middleware::{self, Next},
     response::{IntoResponse, Response},
-    routing::get,
-    routing::post,
+    routing::{get, post},
 };
 use futures::FutureExt;
 use http::{HeaderValue, Method, StatusCode, header, request::Parts};
@@ -24,7 +23,7 @@ use serde_json::{Value, json};
 use tower::ServiceExt;
 
 use self::problem::{Problem, Reply};
-use super::{Shared, listener::Answerer, metrics, visit::Visit};
+use super::{Shared, headers::text, listener::Answerer, metrics, visit::Visit};
 use crate::{Peer, Status, error::Doing};
 
 const METHODS: [Method; 5] = [Method::GET, Method::HEAD, Method::PUT, Method::POST, Method::DELETE];
@@ -100,10 +99,10 @@ async fn name_operation(route: MatchedPath, request: Request, next: Next) -> Res
 
 /// Over plain HTTP a browser tells only the origin.
 fn is_from_another_site(headers: &http::HeaderMap) -> bool {
-    let origin = files::text(headers, header::ORIGIN).map(|it| it.rsplit('/').next());
-    match files::text(headers, "sec-fetch-site") {
+    let origin = text(headers, header::ORIGIN).map(|it| it.rsplit('/').next());
+    match text(headers, "sec-fetch-site") {
         Some(site) => site != "same-origin",
-        None => origin.is_some_and(|host| host != files::text(headers, header::HOST)),
+        None => origin.is_some_and(|host| host != text(headers, header::HOST)),
     }
 }
 

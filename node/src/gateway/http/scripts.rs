@@ -26,14 +26,13 @@ use serde_json::{Value, json};
 
 use super::{
     Caller, Name, Query,
-    files::text,
     problem::{Problem, Reply},
     uploads::Inflow,
 };
 use crate::{
     Error, ErrorKind, Job, JobReport, Script,
     error::Doing,
-    gateway::{Shared, room::Place},
+    gateway::{Shared, headers::text, room::Place},
 };
 
 const DEFAULT_JOBS: usize = 50;

@@ -17,14 +17,13 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     Caller, Name, Query,
-    files::text,
     problem::{Problem, Reply},
     uploads::Inflow,
 };
 use crate::{
     Error, ErrorKind, PushOptions, Pushed, Result, Watch, WatchOptions,
     error::Doing,
-    gateway::{Shared, visit::Visit},
+    gateway::{Shared, headers::text, visit::Visit},
 };
 
 /// A push is checked whole before any of it is stored.

@@ -17,7 +17,7 @@ use tokio_util::io::StreamReader;
 
 use super::{
     Caller, Name, Query,
-    files::{Wanted, text},
+    files::Wanted,
     problem::{Problem, Reply},
 };
 use crate::{
@@ -25,6 +25,7 @@ use crate::{
     error::Doing,
     gateway::{
         Shared,
+        headers::text,
         room::{FREE_BYTES, Place},
         visit::{Breach, Visit},
     },

@@ -13,7 +13,7 @@ use s3s::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::guard::text;
+use crate::gateway::headers::text;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Algorithm {

@@ -8,7 +8,7 @@ use futures::{TryStreamExt, stream};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use tokio_util::io::StreamReader;
 
-use super::guard::text;
+use crate::gateway::headers::text;
 
 const MAX_LINE_BYTES: u64 = 32;
 

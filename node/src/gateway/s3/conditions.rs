@@ -11,9 +11,9 @@ use s3s::{
 use super::{
     Caller,
     error::ForS3,
-    guard::text,
     object::{etag, modified},
 };
+use crate::gateway::headers::text;
 
 /// A version also changes with the tags, and for a rival that leaves the condition true.
 const MAX_TRIES: usize = 8;
@@ -35,7 +35,7 @@ impl<'a> Conditions<'a> {
     }
 
     fn header(&self, name: &str) -> Option<&str> {
-        text(self.headers, &format!("{}{name}", self.prefix))
+        text(self.headers, format!("{}{name}", self.prefix))
     }
 
     /// `None` if there is no such header.

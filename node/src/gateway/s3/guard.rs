@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use http::{HeaderMap, HeaderValue, Method, Uri, header};
+use http::{HeaderValue, Method, Uri, header};
 use s3s::{
     S3Result,
     access::{S3Access, S3AccessContext},
@@ -20,7 +20,7 @@ use super::{
     checksum::Algorithm,
     error::{self, ForS3},
 };
-use crate::gateway::{Shared, visit::Visit};
+use crate::gateway::{Shared, headers::text, visit::Visit};
 
 const MAX_PRESIGNED_SECONDS: u32 = 7 * 24 * 3600;
 
@@ -105,15 +105,10 @@ pub fn parameters(uri: &Uri) -> form_urlencoded::Parse<'_> {
     form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
 }
 
-pub fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    str::from_utf8(headers.get(name)?.as_bytes()).ok()
-}
-
 /// What s3s must not even begin on.
 pub fn screen<B>(request: &http::Request<B>) -> S3Result {
     let begins = |name: header::HeaderName, start: &str| {
-        text(request.headers(), name.as_str())
-            .is_some_and(|it| it.trim().to_lowercase().starts_with(start))
+        text(request.headers(), name).is_some_and(|it| it.trim().to_lowercase().starts_with(start))
     };
     if request.method() == Method::POST && begins(header::CONTENT_TYPE, "multipart/form-data") {
         // It would hold the whole file in memory, before it asks who sent it.
@@ -185,7 +180,7 @@ fn check_parameters(context: &S3AccessContext<'_>) -> S3Result {
         let is_known = PARAMETERS.split(' ').any(|known| known.eq_ignore_ascii_case(&name))
             || PARAMETER_VALUES.contains(&(&name, &value))
             || (name.starts_with("x-amz-") || name.starts_with("content-"))
-                && text(context.headers(), &name) == Some(&value)
+                && text(context.headers(), &*name) == Some(&value)
             || heeds(operation, &name) && !name.starts_with("x-amz-") && !name.starts_with("if-");
         if !seen.insert(name.clone()) {
             // Version 2 does not sign such a one, though it picks the operation.

@@ -17,9 +17,9 @@ use super::{
     Caller,
     checksum::{Algorithm, Checksum, Hasher},
     error::{ForS3, bad_request, of_breach},
-    guard::{parameters, text},
+    guard::parameters,
 };
-use crate::gateway::visit::Breach;
+use crate::gateway::{headers::text, visit::Breach};
 
 /// What a request says of its body, and the digests of what has come so far.
 pub struct Claims {
@@ -41,7 +41,7 @@ impl Claims {
         let (sent, checksum) = Algorithm::claimed(headers)?.unzip();
         let named = ["x-amz-trailer", "x-amz-checksum-algorithm", "x-amz-sdk-checksum-algorithm"];
         let named =
-            named.iter().find_map(|name| text(headers, name)).map(str::parse).transpose()?;
+            named.iter().find_map(|name| text(headers, *name)).map(str::parse).transpose()?;
         let algorithm = sent.or(named).or(required);
         if let Some(required) = required.filter(|_| algorithm != required) {
             return Err(s3_error!(

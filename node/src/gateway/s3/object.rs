@@ -16,7 +16,8 @@ use s3s::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, checksum::Checksum, error::ForS3, guard::text, tags::Tags};
+use super::{Caller, checksum::Checksum, error::ForS3, tags::Tags};
+use crate::gateway::headers::text;
 
 pub const CONTENT_HEADERS: [&str; 6] = [
     "cache-control",

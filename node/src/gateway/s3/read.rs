@@ -10,12 +10,12 @@ use super::{
     checksum::{Checksum, with_checksum},
     conditions::{Conditions, not_modified},
     error::ForS3,
-    guard::{parameters, text},
+    guard::parameters,
     listing::page_size,
     object::{CONTENT_HEADERS, Object, etag, length, modified},
     ok,
 };
-use crate::Reader;
+use crate::{Reader, gateway::headers::text};
 
 fn set(headers: &mut HeaderMap, name: &str, value: impl AsRef<[u8]>) -> S3Result {
     let pair = name.parse::<HeaderName>().ok().zip(HeaderValue::from_bytes(value.as_ref()).ok());
