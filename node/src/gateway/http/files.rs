@@ -8,13 +8,14 @@ use axum::{
     extract::State,
     response::{IntoResponse, Response},
 };
+use dunlin_placement::{Condition, Version};
 use futures::{StreamExt, TryStreamExt};
 use http::{HeaderMap, Method, StatusCode, header};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    Caller, Name, Query,
+    Caller, Name, Query, page_size,
     problem::{Problem, Reply},
 };
 use crate::{
@@ -26,6 +27,7 @@ use crate::{
 const DEFAULT_LISTED: usize = 1000;
 const MAX_LISTED: usize = 10_000;
 
+/// The parameter `consistency`.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Wanted {
@@ -44,8 +46,31 @@ impl Wanted {
 }
 
 /// A file's ETag is its version.
-pub fn etag(version: u64) -> String {
+fn etag(version: u64) -> String {
     format!("\"{version}\"")
+}
+
+/// The condition that its headers put on a write or a delete.
+pub fn condition(headers: &HeaderMap) -> Reply<Condition> {
+    if let Some(name) =
+        ["content-range", "if-unmodified-since"].iter().find(|it| headers.contains_key(**it))
+    {
+        return Err(Problem::invalid(format!("a write takes no header {name}")));
+    }
+    let version = |etag: &str| {
+        etag.trim().trim_matches('"').parse().ok().map(|it| Condition::IfVersion(Version(it)))
+    };
+    let condition = match (text(headers, header::IF_MATCH), text(headers, header::IF_NONE_MATCH)) {
+        (None, None) => Some(Condition::Always),
+        (None, Some("*")) => Some(Condition::IfAbsent),
+        (Some(etag), None) => version(etag),
+        _ => None,
+    };
+    condition.ok_or_else(|| {
+        Problem::invalid(
+            "a write's condition is `If-None-Match: *`, or `If-Match` with one version",
+        )
+    })
 }
 
 #[derive(Default, Deserialize)]
@@ -157,10 +182,7 @@ pub struct ListQuery {
 }
 
 pub async fn list(Extension(peer): Caller, Query(query): Query<ListQuery>) -> Reply<Json<Value>> {
-    let limit = Some(query.limit.unwrap_or(DEFAULT_LISTED))
-        .filter(|limit| (1..=MAX_LISTED).contains(limit));
-    let limit =
-        limit.ok_or_else(|| Problem::invalid(format!("`limit` is from 1 to {MAX_LISTED}")))?;
+    let limit = page_size(query.limit, DEFAULT_LISTED, MAX_LISTED)?;
     let listing =
         query.consistency.files(&peer).listing(&query.folder, query.recursive, query.after);
     let found: Vec<_> = listing.take(limit + 1).try_collect().await?;
@@ -183,7 +205,7 @@ pub async fn remove(
     Name(path): Name,
     headers: HeaderMap,
 ) -> Reply<impl IntoResponse> {
-    let (files, condition) = (peer.files(), super::uploads::condition(&headers)?);
+    let (files, condition) = (peer.files(), condition(&headers)?);
     let path = files.writable(&path)?;
     files.inner.remove_if(&path, condition).await.doing(format_args!("remove {path}"))?;
     Ok(StatusCode::NO_CONTENT)

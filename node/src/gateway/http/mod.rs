@@ -2,7 +2,10 @@
 
 mod console;
 mod files;
+mod inflow;
+mod jobs;
 mod problem;
+mod rowset;
 mod scripts;
 mod streams;
 mod uploads;
@@ -45,9 +48,9 @@ pub fn answerer(shared: &Arc<Shared>) -> Answerer {
         )
         .route("/v1/run", post(scripts::run))
         .route("/v1/streams/{name}", get(streams::watch).post(streams::push))
-        .route("/v1/jobs", get(scripts::jobs))
-        .route("/v1/jobs/{id}", get(scripts::job).delete(scripts::cancel))
-        .route("/v1/jobs/{id}/rows", get(scripts::rows))
+        .route("/v1/jobs", get(jobs::list))
+        .route("/v1/jobs/{id}", get(jobs::report).delete(jobs::cancel))
+        .route("/v1/jobs/{id}/rows", get(jobs::rows))
         .route_layer(middleware::from_fn_with_state(shared.clone(), admit));
     // These tell nothing of the data, and cost no call to another node.
     let for_anyone = Router::new()
@@ -75,6 +78,7 @@ async fn answer(router: Router, request: Request) -> Response {
         Some(breach) => Problem::from(*breach).into_response(),
         None => router.oneshot(request).await.into_response(),
     };
+    // A handler sees a breach only as a body that cannot be read.
     if let Some(breach) = visit.breach.get() {
         response = Problem::from(*breach).into_response();
     }
@@ -147,6 +151,12 @@ impl<S: Send + Sync> FromRequestParts<S> for Name {
         let found = axum::extract::Path::from_request_parts(parts, state).await;
         found.map(|it| Self(it.0)).map_err(|it| Problem::invalid(it.body_text()))
     }
+}
+
+/// The parameter `limit` of a listing.
+fn page_size(limit: Option<usize>, default: usize, most: usize) -> Reply<usize> {
+    let limit = Some(limit.unwrap_or(default)).filter(|limit| (1..=most).contains(limit));
+    limit.ok_or_else(|| Problem::invalid(format!("`limit` is from 1 to {most}")))
 }
 
 async fn ready(State(shared): State<Arc<Shared>>) -> impl IntoResponse {

@@ -17,8 +17,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     Caller, Name, Query,
+    inflow::Inflow,
     problem::{Problem, Reply},
-    uploads::Inflow,
 };
 use crate::{
     Error, ErrorKind, PushOptions, Pushed, Result, Watch, WatchOptions,
