@@ -20,7 +20,7 @@ use dunlin_query::{CATALOG, SCHEMA, Table};
 use futures::{StreamExt, TryStreamExt, stream};
 use tonic::{Response, Status};
 
-use super::{Data, Reply, statement, status};
+use super::{Data, Reply, portable::portable_schema, statement, status};
 use crate::{Peer, error::Doing};
 
 pub trait Question: ProstMessageExt + Clone {
@@ -132,7 +132,7 @@ impl Question for CommandGetTables {
                 SCHEMA,
                 &table.name,
                 "TABLE",
-                &statement::portable_schema(&table.schema),
+                &portable_schema(&table.schema),
             )?;
         }
         listed.build()

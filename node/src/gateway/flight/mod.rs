@@ -5,6 +5,7 @@
 
 mod metadata;
 mod parameters;
+mod portable;
 mod statement;
 
 use std::sync::Arc;

@@ -3,10 +3,8 @@
 use std::sync::Arc;
 
 use arrow::{
-    array::{RecordBatch, RecordBatchOptions},
-    compute::cast,
-    datatypes::{DataType, Field, FieldRef, Schema, SchemaRef},
-    error::ArrowError,
+    array::RecordBatch,
+    datatypes::{Field, Schema},
     ipc::writer::IpcWriteOptions,
 };
 use arrow_flight::{
@@ -24,7 +22,12 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 use tonic::{Response, Status};
 
-use super::{Calls, Data, Reply, internal, invalid, parameters::Parameters, status};
+use super::{
+    Calls, Data, Reply, internal, invalid,
+    parameters::Parameters,
+    portable::{converted, portable_schema},
+    status,
+};
 use crate::{Answer, Script, error::Doing, gateway::room::Place};
 
 /// How Flight SQL says that it does not know how many rows were changed.
@@ -34,35 +37,6 @@ const UNKNOWN_COUNT: i64 = -1;
 pub struct Statement {
     text: String,
     parameters: Parameters,
-}
-
-/// Java's Arrow has no views, and a plan may learn more of nulls than was known when it was described.
-fn portable(field: &FieldRef) -> FieldRef {
-    let data_type = match field.data_type() {
-        DataType::Utf8View => DataType::Utf8,
-        DataType::BinaryView => DataType::Binary,
-        DataType::Dictionary(_, values) => {
-            return portable(&Field::new(field.name(), (**values).clone(), true).into());
-        }
-        DataType::List(item) => DataType::List(portable(item)),
-        DataType::Struct(fields) => DataType::Struct(fields.iter().map(portable).collect()),
-        other => other.clone(),
-    };
-    Field::new(field.name(), data_type, true).into()
-}
-
-pub(super) fn portable_schema(schema: &Schema) -> SchemaRef {
-    Schema::new(schema.fields().iter().map(portable).collect::<Vec<_>>()).into()
-}
-
-fn converted(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch, ArrowError> {
-    let columns = batch
-        .columns()
-        .iter()
-        .zip(schema.fields())
-        .map(|(column, field)| cast(column, field.data_type()));
-    let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-    RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_, _>>()?, &options)
 }
 
 fn encoded(schema: &Schema) -> Result<Bytes, Status> {

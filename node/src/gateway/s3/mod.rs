@@ -7,6 +7,7 @@ mod buckets;
 mod checksum;
 mod chunks;
 mod conditions;
+mod delete;
 mod error;
 mod guard;
 mod intake;
@@ -15,6 +16,7 @@ mod multipart;
 mod object;
 mod read;
 mod tags;
+mod upload_listing;
 mod upload_record;
 mod write;
 
