@@ -201,6 +201,7 @@ async fn until_idle<C: Future<Output = hyper::Result<()>>>(
     patience: Duration,
 ) -> io::Result<()> {
     let mut connection = pin!(connection);
+    // The first wait ends in a request to close, and the second gives up on that.
     for wait in [patience, LINGER] {
         let idle = async {
             while requests.wait_for(|count| *count == 0).await.is_ok()

@@ -137,7 +137,7 @@ impl Gateways {
 
 /// What the gateways of one peer have in common.
 struct Shared {
-    /// It may do anything, and so serves no request: see [`Keyring::peer_of`].
+    /// It may do anything, so requests reach files only by way of [`Keyring::peer_of`].
     peer: Peer,
     limits: Limits,
     keyring: Keyring,

@@ -22,9 +22,10 @@ pub struct Room {
     pub waiting: Gauge,
 }
 
-/// It is given back when it is dropped.
+/// A share of the room, which is given back when it is dropped. `None` for what needs none.
 pub type Place = Option<OwnedSemaphorePermit>;
 
+/// Ends its count in `waiting`, also when the request is dropped.
 struct Waiter<'a>(&'a Gauge);
 
 impl Drop for Waiter<'_> {
@@ -44,7 +45,7 @@ impl Room {
         }
     }
 
-    /// `files`, kept to the buffer that this has found room for.
+    /// Waits for room for a buffer, and returns `files` limited to a buffer of that size.
     pub async fn for_transfer(
         &self,
         files: &Files,

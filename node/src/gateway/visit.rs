@@ -27,9 +27,9 @@ use super::{Gateway, Shared, listener::Answerer};
 
 /// A body that comes more slowly uses up `client_timeout`.
 const MIN_BYTES_A_SECOND: u32 = 4 << 10;
-/// The most that may have been read and not yet handed to storage: one signed chunk of `aws-chunked`, or one
-/// XML or JSON document.
-pub const MAX_HELD_BYTES: usize = 17 << 20;
+/// The most that may have been read and not yet handed to storage: one signed chunk of
+/// `aws-chunked`, or one XML or JSON document. That is 16 MiB, with room for its framing.
+const MAX_HELD_BYTES: usize = 17 << 20;
 
 /// Why a body was not read to its end.
 #[derive(Debug, Clone, Copy, thiserror::Error)]
@@ -42,8 +42,8 @@ pub enum Breach {
     TooSlow,
 }
 
-/// It is among the extensions of each request, since the libraries between a body and its reader
-/// keep neither errors nor names.
+/// What is known of a request so far. It travels in the request's extensions, since s3s, tonic and
+/// axum hand on neither a body's error nor the names of the operation and the key.
 #[derive(Default)]
 pub struct Visit {
     /// Ties what a client was told to a line of the log. It has 53 bits, which JSON keeps.
@@ -65,7 +65,7 @@ impl Visit {
         extensions.get().cloned().unwrap_or_default()
     }
 
-    /// Says that the body so far is out of the reader's hands.
+    /// Says that the body so far has gone to storage, and no longer counts as held.
     pub fn passed_on(&self) {
         self.held_bytes.store(0, Relaxed);
     }
@@ -80,6 +80,7 @@ impl Drop for UnderWay {
     }
 }
 
+/// Has `answerer` answer a request. It counts in `requests` until the answer's body is dropped.
 pub fn receive(
     gateway: Gateway,
     shared: Arc<Shared>,

@@ -23,6 +23,7 @@ use tonic::{Response, Status};
 use super::{Data, Reply, portable::portable_schema, statement, status};
 use crate::{Peer, error::Doing};
 
+/// A command whose answer is one batch.
 pub trait Question: ProstMessageExt + Clone {
     const IS_ABOUT_TABLES: bool = false;
 

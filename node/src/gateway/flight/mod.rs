@@ -76,7 +76,9 @@ pub fn answerer(shared: &Arc<Shared>) -> Answerer {
 async fn answer(shared: Arc<Shared>, request: http::Request<Body>) -> http::Response<Body> {
     let (visit, method) =
         (Visit::of(request.extensions()), request.uri().path().rsplit('/').next());
-    method.filter(|it| METHODS.contains(it)).map(|it| visit.operation.get_or_init(|| it.into()));
+    if let Some(method) = method.filter(|it| METHODS.contains(it)) {
+        visit.operation.get_or_init(|| method.into());
+    }
     let response =
         match shared.keyring.admit(request.headers(), &visit).await.doing("check the key") {
             Ok(Some(peer)) => {

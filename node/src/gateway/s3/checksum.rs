@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::gateway::headers::text;
 
+/// Labels store a variant's position, and S3's name for it is the variant's in upper case.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Algorithm {
     Crc32,

@@ -90,6 +90,7 @@ impl Claims {
 #[derive(Clone)]
 struct Document(Arc<Mutex<Option<Claims>>>);
 
+/// Has the XML of a delete or a tagging hashed as s3s reads it, for [`verify_document`].
 pub fn watch_document(request: &mut Request) -> S3Result {
     let has_one = parameters(request.uri()).any(|(name, _)| name == "delete" || name == "tagging");
     // Chunks cannot be told from their framing here.
@@ -114,6 +115,7 @@ pub fn verify_document<T>(request: &S3Request<T>) -> S3Result {
 }
 
 pub enum Source<'a> {
+    /// A request's body, with its announced length and its trailers.
     Body(Option<StreamingBlob>, Option<i64>, Option<TrailingHeaders>),
     /// Offsets of the file.
     File(&'a Snapshot, Range<u64>),

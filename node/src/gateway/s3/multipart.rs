@@ -86,7 +86,7 @@ impl Caller {
             }
         };
         let settings = self.peer.store.ring().settings.clone();
-        // For long only once there is a record, by which it can be aborted.
+        // A short lease at first, and the long one once there is a record by which to abort it.
         let intent = self.files().begin(&path, settings.lease()).await.for_s3()?;
         let plan = Plan { path, intent, traits, checksum, time: self.peer.store.rpc().env.now() };
         let (upload_id, (checksum_algorithm, checksum_type)) =

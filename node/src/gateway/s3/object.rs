@@ -40,6 +40,7 @@ pub struct Traits {
     pub making: Making,
 }
 
+/// How the bytes were uploaded.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Making {
     pub checksum: Option<Checksum>,
@@ -91,6 +92,7 @@ pub fn etag(path: &FilePath, file: &Summary) -> ETag {
     )
 }
 
+/// For a file that has no fingerprint. Within a generation, offsets always hold the same bytes (G3).
 pub fn stand_in(path: &FilePath, generation: u64, bytes: Range<u64>) -> Fingerprint {
     let (mut hasher, mut digest) = (blake3::Hasher::new(), [0; 16]);
     hasher.update([generation, bytes.start, bytes.end].map(u64::to_le_bytes).as_flattened());
