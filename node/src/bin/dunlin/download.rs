@@ -14,7 +14,7 @@ use dunlin::{Files, Part, Reader};
 use futures::TryStreamExt;
 use indicatif::ProgressBar;
 
-use crate::{cli::Global, exit::unless_interrupted, print};
+use crate::{cli::Global, exit::unless_interrupted, print, progress};
 
 #[derive(Args)]
 pub struct CatArgs {
@@ -63,7 +63,7 @@ async fn copy_parts(
     let length = range.end.min(reader.info().size).saturating_sub(range.start);
     let progress = match out.is_terminal() {
         true => ProgressBar::hidden(),
-        false => print::progress(&reader.info().path, Some(length)),
+        false => progress::transfer(&reader.info().path, Some(length)),
     };
     let mut parts = reader.parts(range);
     while let Some(part) = parts.try_next().await? {

@@ -8,11 +8,7 @@ use std::{
 };
 
 use comfy_table::{Table, presets};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
-
-/// A transfer of less than this is over before a bar could be read.
-const PROGRESS_FROM_BYTES: u64 = 8 << 20;
 
 /// Unlike `println!`, it does not panic on a closed pipe.
 pub fn line(text: impl Display) -> anyhow::Result<()> {
@@ -55,18 +51,4 @@ pub fn columns(rows: impl IntoIterator<Item = Vec<String>>) -> anyhow::Result<()
     table.add_rows(rows.into_iter().map(|row| row.into_iter().map(|cell| printable(&cell))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     line(table.trim_fmt())
-}
-
-/// Drawn only if stderr is a terminal, and cleared when dropped.
-pub fn progress(name: &str, total: Option<u64>) -> ProgressBar {
-    let (bar, template) = match total {
-        Some(..PROGRESS_FROM_BYTES) => return ProgressBar::hidden(),
-        Some(total) => (
-            ProgressBar::new(total),
-            "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta} left",
-        ),
-        None => (ProgressBar::no_length(), "{msg} {bytes} {bytes_per_sec}"),
-    };
-    let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
-    bar.with_style(style).with_message(printable(name)).with_finish(ProgressFinish::AndClear)
 }

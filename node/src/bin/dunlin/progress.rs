@@ -1,4 +1,4 @@
-//! A bar for each stage that a job is working on.
+//! Progress bars. They are drawn only if stderr is a terminal, and cleared when dropped.
 
 use std::collections::BTreeMap;
 
@@ -7,10 +7,26 @@ use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::print;
 
+/// A transfer of less than this is over before a bar could be read.
+const PROGRESS_FROM_BYTES: u64 = 8 << 20;
 /// A job may have hundreds of stages, and a terminal few lines.
 const MAX_BARS: usize = 12;
 
-/// Drawn only if stderr is a terminal, and cleared when dropped.
+/// A bar for `total` bytes, or a count of them if that is unknown.
+pub fn transfer(name: &str, total: Option<u64>) -> ProgressBar {
+    let (bar, template) = match total {
+        Some(..PROGRESS_FROM_BYTES) => return ProgressBar::hidden(),
+        Some(total) => (
+            ProgressBar::new(total),
+            "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta} left",
+        ),
+        None => (ProgressBar::no_length(), "{msg} {bytes} {bytes_per_sec}"),
+    };
+    let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
+    bar.with_style(style).with_message(print::printable(name)).with_finish(ProgressFinish::AndClear)
+}
+
+/// A bar for each stage that a job is working on.
 #[derive(Default)]
 pub struct StageBars {
     all: MultiProgress,

@@ -16,7 +16,7 @@ use walkdir::WalkDir;
 use crate::{
     cli::{Consistency, Global},
     exit::{self, Failure, wrong_call},
-    print, ship,
+    print, progress, ship,
 };
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -107,7 +107,7 @@ impl Source {
 
     fn progress(&self, path: &str) -> ProgressBar {
         let is_typed = self.size.is_none() && io::stdin().is_terminal();
-        if is_typed { ProgressBar::hidden() } else { print::progress(path, self.size) }
+        if is_typed { ProgressBar::hidden() } else { progress::transfer(path, self.size) }
     }
 
     async fn pour(mut self, mut writer: Writer, progress: &ProgressBar) -> Result<Written> {
@@ -177,7 +177,7 @@ async fn put_folder(
             print::note(format!("warning: left out {:?}, which is no regular file", entry.path()));
         }
     }
-    let progress = print::progress(path, Some(found.iter().map(|(size, ..)| size).sum()));
+    let progress = progress::transfer(path, Some(found.iter().map(|(size, ..)| size).sum()));
     let (small, large): (Vec<_>, _) = found.iter().partition(|(size, ..)| *size < SMALL_FILE_BYTES);
     for (some, at_once) in [(small, SMALL_FILES_AT_ONCE), (large, 1)] {
         let put = async |(_, local, path): &(u64, PathBuf, String)| {
@@ -219,7 +219,8 @@ pub async fn copy(global: &Global, CopyArgs { from, to }: CopyArgs) -> Result<()
     let reader = files.open(&from).await?;
     print::warn_if_stale(reader.info().stale);
     let mut writer = files.start_put(&to, PutOptions::default()).await?;
-    let (mut chunks, progress) = (reader.bytes(..), print::progress(&to, Some(reader.info().size)));
+    let (mut chunks, progress) =
+        (reader.bytes(..), progress::transfer(&to, Some(reader.info().size)));
     while let Some(chunk) = chunks.try_next().await? {
         writer.write(&chunk).await?;
         progress.inc(chunk.len() as u64);
