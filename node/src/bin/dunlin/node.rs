@@ -126,6 +126,7 @@ fn builder(global: &Global, args: NodeArgs) -> Result<(Builder, GatewayArgs)> {
 
 pub async fn serve(global: &Global, args: NodeArgs) -> Result<()> {
     let (builder, ways_in) = builder(global, args)?;
+    // So that wrong flags are refused before the node founds or joins a swarm.
     ways_in.options(false).map(drop)?;
     raise_file_limit();
     let mut stop = std::pin::pin!(stop_signal());

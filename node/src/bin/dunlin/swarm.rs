@@ -68,6 +68,7 @@ pub async fn run(global: &Global, command: SwarmCommand) -> Result<()> {
             list(global, &swarm, &swarm.plan.nodes)
         }
         SwarmCommand::Add => {
+            // Checked first, since holding a folder would create it.
             LocalSwarm::open(folder.clone())?;
             let _hold = LocalSwarm::hold(&folder)?;
             let mut swarm = LocalSwarm::open(folder)?;

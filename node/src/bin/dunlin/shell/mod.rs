@@ -23,9 +23,11 @@ pub async fn run(runner: &Runner) -> Result<()> {
     let folder =
         folder.filter(|it| DirBuilder::new().recursive(true).mode(0o700).create(it).is_ok());
     let history = folder.map(|it| it.join("history"));
-    history.as_ref().map(|file| editor.load_history(file));
+    if let Some(file) = &history {
+        editor.load_history(file).ok();
+    }
 
-    // Those that have defined something, and the last, which an OUTPUT may follow.
+    // The scripts that have defined something, and the last, which an OUTPUT may follow.
     let mut earlier = Vec::<String>::new();
     loop {
         let text = match editor.readline("dunlin> ") {
@@ -38,7 +40,9 @@ pub async fn run(runner: &Runner) -> Result<()> {
         // History is saved, and a dataset's credentials must not be.
         if !["secret_key", "secret_access_key"].iter().any(|it| text.to_lowercase().contains(it)) {
             editor.add_history_entry(text.trim_end())?;
-            history.as_ref().map(|file| editor.append_history(file));
+            if let Some(file) = &history {
+                editor.append_history(file).ok();
+            }
         }
         let began = Instant::now();
         match runner.run(runner.script(&text).after(earlier.clone())).await {
@@ -47,10 +51,9 @@ pub async fn run(runner: &Runner) -> Result<()> {
                     format!("{rows} row{} in ", if rows == 1 { "" } else { "s" })
                 });
                 print::note(format!("{rows}{:.3} s", began.elapsed().as_secs_f64()));
-                editor
-                    .helper_mut()
-                    .into_iter()
-                    .for_each(|helper| helper.learn(&text, shown.names.clone()));
+                if let Some(helper) = editor.helper_mut() {
+                    helper.learn(&text, shown.names);
+                }
                 earlier.pop_if(|last| !dunlin_query::defines_anything(last));
                 earlier.push(text);
             }

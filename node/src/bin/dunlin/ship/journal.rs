@@ -9,19 +9,22 @@ use std::{
     io::{self, Write},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
-    sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
 use anyhow::Context;
 use dunlin_gossip::{Env, codec};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::source::Cursor;
 
-/// Past either, lines wait in the file itself.
+/// Past either, reading pauses, and lines wait in the followed file itself.
 const MAX_UNSENT_BYTES: u64 = 1 << 30;
 const MAX_UNSENT_BATCHES: usize = 200_000;
+/// A shipper that was killed a moment ago may not have let go yet.
+const LOCK_ATTEMPTS: u32 = 50;
+const LOCK_RETRY: Duration = Duration::from_millis(20);
 
 /// Where reading stood after a batch.
 #[derive(Default, Serialize, Deserialize)]
@@ -47,7 +50,8 @@ struct Batches {
     unsent_bytes: u64,
 }
 
-/// One for each swarm, file and destination.
+/// One for each swarm, file and destination. If this name ever changes, files are shipped again
+/// from their start.
 pub fn folder_for(secret: &str, local: &Path, path: &str) -> anyhow::Result<PathBuf> {
     let folder = local.parent().and_then(|folder| folder.canonicalize().ok());
     let local =
@@ -75,10 +79,8 @@ impl Journal {
     pub fn open(folder: &Path) -> io::Result<(Self, Checkpoint)> {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         let lock = File::open(folder)?;
-        // One that was killed a moment ago may not have let go yet.
-        if !(0..50).any(|_| {
-            lock.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(20))).is_ok()
-        }) {
+        let try_lock = |_| lock.try_lock().inspect_err(|_| std::thread::sleep(LOCK_RETRY)).is_ok();
+        if !(0..LOCK_ATTEMPTS).any(try_lock) {
             return Err(io::Error::other("another process already ships that file to that path"));
         }
         if !folder.join("series").exists() {
@@ -109,30 +111,26 @@ impl Journal {
         ))
     }
 
-    fn batches(&self) -> MutexGuard<'_, Batches> {
-        self.batches.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn is_full(&self) -> bool {
-        let batches = self.batches();
+        let batches = self.batches.lock();
         batches.unsent_bytes >= MAX_UNSENT_BYTES || batches.unsent.len() >= MAX_UNSENT_BATCHES
     }
 
     pub fn write(&self, checkpoint: &Checkpoint, lines: &[u8]) -> io::Result<()> {
         let number = {
-            let batches = self.batches();
+            let batches = self.batches.lock();
             batches.unsent.keys().last().copied().or(batches.last_sent).unwrap_or(0) + 1
         };
         let checkpoint = codec::encode(checkpoint);
         write_whole(&self.folder, &number.to_string(), &[&checkpoint, lines])?;
-        let (mut batches, size) = (self.batches(), (checkpoint.len() + lines.len()) as u64);
+        let (mut batches, size) = (self.batches.lock(), (checkpoint.len() + lines.len()) as u64);
         batches.unsent.insert(number, size);
         batches.unsent_bytes += size;
         Ok(())
     }
 
     pub fn next_unsent(&self) -> Option<u64> {
-        self.batches().unsent.keys().next().copied()
+        self.batches.lock().unsent.keys().next().copied()
     }
 
     pub fn lines(&self, number: u64) -> io::Result<Vec<u8>> {
@@ -144,7 +142,7 @@ impl Journal {
     pub fn mark_sent(&self, number: u64) -> io::Result<()> {
         let sent = |number| self.folder.join(format!("{number}.sent"));
         fs::rename(self.folder.join(number.to_string()), sent(number))?;
-        let mut batches = self.batches();
+        let mut batches = self.batches.lock();
         batches.unsent_bytes -= batches.unsent.remove(&number).unwrap_or(0);
         batches.last_sent.replace(number).map_or(Ok(()), |before| fs::remove_file(sent(before)))
     }

@@ -77,7 +77,7 @@ pub async fn follow(
     reading.await?.context("cannot read the file, or write its journal")
 }
 
-/// Journals batches of whole lines. It ends only with standard input, which `local` is if `None`.
+/// Journals batches of whole lines from `local`, for ever, or else from standard input until it ends.
 fn read(
     local: Option<&Path>,
     journal: &Journal,

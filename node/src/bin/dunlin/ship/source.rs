@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use crate::print;
 
 /// How much of a file's front, and of the bytes before the cursor, is checked.
-const PRINT_BYTES: u64 = 4096;
+const FINGERPRINT_BYTES: u64 = 4096;
 /// How long a renamed file is still read once its successor has bytes: not every writer has
 /// opened the new one yet.
 const LINGER: Duration = Duration::from_millis(500);
@@ -59,8 +59,8 @@ impl Open {
     /// `None` if the file is shorter than `offset`.
     fn fingerprint(&self, offset: u64) -> io::Result<Option<[u8; 32]>> {
         let (mut bytes, mut hasher) =
-            (vec![0; offset.min(PRINT_BYTES) as usize], blake3::Hasher::new());
-        for start in [0, offset.saturating_sub(PRINT_BYTES)] {
+            (vec![0; offset.min(FINGERPRINT_BYTES) as usize], blake3::Hasher::new());
+        for start in [0, offset.saturating_sub(FINGERPRINT_BYTES)] {
             match self.file.read_exact_at(&mut bytes, start) {
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
                 read => read.map(|()| hasher.update(&bytes))?,

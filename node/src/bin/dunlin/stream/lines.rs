@@ -14,8 +14,9 @@ use tokio::{
 
 const CHUNK_BYTES: usize = 64 << 10;
 const BATCH_BYTES: usize = 8 << 20;
-/// A batch ends at a pause of the first, or when it is as old as the second.
-const LINGER: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(25));
+/// A batch ends when its input pauses for so long, or when it is so old.
+const MAX_PAUSE: Duration = Duration::from_millis(5);
+const MAX_AGE: Duration = Duration::from_millis(25);
 
 pub struct Lines {
     chunks: mpsc::Receiver<io::Result<Vec<u8>>>,
@@ -54,7 +55,7 @@ impl Lines {
             has_ended = chunk.is_none();
             self.text.extend(chunk.transpose()?.unwrap_or_default());
             let now = Instant::now();
-            deadline = (now + LINGER.0).min(*last.get_or_insert(now + LINGER.1));
+            deadline = (now + MAX_PAUSE).min(*last.get_or_insert(now + MAX_AGE));
         }
         let whole = if has_ended {
             self.text.len()

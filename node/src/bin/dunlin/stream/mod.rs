@@ -59,8 +59,10 @@ async fn watch(
     let (mut out, mut left) = (print::raw_stdout()?, limit.unwrap_or(usize::MAX));
     while left > 0 {
         let resuming = format!("--from {} goes on where this has stopped", watch.position());
-        let events = watch.next_batch().await.inspect_err(|it| {
-            _ = (it.kind() == dunlin::ErrorKind::Unavailable).then(|| print::note(resuming))
+        let events = watch.next_batch().await.inspect_err(|error| {
+            if error.kind() == dunlin::ErrorKind::Unavailable {
+                print::note(resuming);
+            }
         })?;
         let text: String = events.iter().take(left).flat_map(|it| [&it.json, "\n"]).collect();
         out.write_all(text.as_bytes())?;

@@ -42,27 +42,31 @@ async fn next(lines: &mut Lines, pusher: &Pusher) -> Result<Option<(Batch, usize
     Ok(Some((batch.map_err(|error| anyhow!("{error}"))?.with_more_to_come(lines.has_more), bytes)))
 }
 
-/// All of a file's batches, unless they are too many to keep.
+/// Parses all of a file before any is sent. Returns its batches, unless they are too many to keep.
 async fn check(file: File, pusher: &Pusher) -> Result<Option<Vec<Batch>>> {
     let (mut lines, mut kept, mut room) = (Lines::of(file), Some(Vec::new()), KEPT_BYTES);
     while let Some((batch, bytes)) = next(&mut lines, pusher).await? {
         room = room.saturating_sub(bytes);
-        kept.take_if(|_| room == 0);
-        kept.iter_mut().zip([batch]).for_each(|(kept, batch)| kept.push(batch));
+        if room == 0 {
+            kept = None;
+        } else if let Some(kept) = &mut kept {
+            kept.push(batch);
+        }
     }
     Ok(kept)
 }
 
+/// Adds a batch's outcome to `total`, and prints its warnings.
 fn note(total: &mut Pushed, pushed: Pushed) {
-    (total.stored, total.repeats) = (total.stored + pushed.stored, total.repeats + pushed.repeats);
-    (total.refused, total.position) =
-        (total.refused + pushed.refused, total.position.max(pushed.position));
+    total.stored += pushed.stored;
+    total.repeats += pushed.repeats;
+    total.refused += pushed.refused;
     total.filtered += pushed.filtered;
     total.sampled += pushed.sampled;
-    pushed
-        .warnings
-        .iter()
-        .for_each(|it| print::note(format_args!("warning: {}", print::printable(it))));
+    total.position = total.position.max(pushed.position);
+    for warning in &pushed.warnings {
+        print::note(format_args!("warning: {}", print::printable(warning)));
+    }
     total.warnings.extend(pushed.warnings);
     total.warnings.truncate(MAX_WARNINGS);
 }
@@ -109,14 +113,10 @@ pub async fn push(
     match outcome {
         // Exit 4 would say that nothing was changed.
         Err(error) if total.stored > 0 && exit::kind(&error) != Some(ErrorKind::Unknown) => {
-            bail!(
-                "{}\n  {stay}",
-                format!("{error:#}")
-                    .lines()
-                    .filter(|it| !it.contains("nothing was changed"))
-                    .collect::<Vec<_>>()
-                    .join("\n")
-            )
+            let message = format!("{error:#}");
+            let lines: Vec<_> =
+                message.lines().filter(|it| !it.contains("nothing was changed")).collect();
+            bail!("{}\n  {stay}", lines.join("\n"))
         }
         outcome => outcome?,
     }
