@@ -10,7 +10,6 @@ use crate::{SECOND, brisk};
 const LONG: Duration = Duration::from_secs(120);
 const YEAR_MS: i64 = 365 * 24 * 3600 * 1000;
 
-/// S3.
 #[test]
 fn a_deleted_file_stays_deleted_when_an_old_holder_returns() {
     simulate_with(&brisk(5), async |swarm| {
@@ -35,7 +34,6 @@ fn a_deleted_file_stays_deleted_when_an_old_holder_returns() {
     });
 }
 
-/// S4.
 #[test]
 fn a_path_that_is_created_again_survives_a_home_that_missed_its_deletion() {
     simulate_with(&brisk(5), async |swarm| {
@@ -51,7 +49,6 @@ fn a_path_that_is_created_again_survives_a_home_that_missed_its_deletion() {
     });
 }
 
-/// S18.
 #[test]
 fn a_joiner_that_slept_through_its_abandonment_and_a_purge_brings_nothing_back() {
     simulate_with(&brisk(3), async |swarm| {
@@ -87,7 +84,6 @@ async fn put_for(swarm: &Swarm, node: usize, path: &str, ttl: Duration) -> anyho
     Ok(())
 }
 
-/// S7.
 #[test]
 fn a_wrong_clock_wins_no_write_and_expires_nothing_early_or_late() {
     for skew in [YEAR_MS, -YEAR_MS] {
@@ -128,7 +124,6 @@ fn what_a_fast_clock_dated_while_nobody_could_outvote_it_ends_once_somebody_can(
     });
 }
 
-/// S11.
 #[test]
 fn a_slow_read_follows_a_merge_and_fails_after_an_overwrite_unless_it_is_pinned() {
     simulate_with(&brisk(3), async |swarm| {
@@ -162,7 +157,6 @@ fn a_slow_read_follows_a_merge_and_fails_after_an_overwrite_unless_it_is_pinned(
     });
 }
 
-/// S14.
 #[test]
 fn a_long_put_lands_whole_and_one_that_fell_silent_fails() {
     simulate_with(&brisk(3), async |swarm| {

@@ -6,7 +6,6 @@ use futures::future::try_join_all;
 
 use crate::SECOND;
 
-/// S1.
 #[test]
 fn every_acknowledged_write_outlives_a_power_cut_on_all_nodes() {
     simulate(5, async |swarm| {
@@ -26,7 +25,6 @@ fn every_acknowledged_write_outlives_a_power_cut_on_all_nodes() {
     });
 }
 
-/// S10.
 #[test]
 fn a_holder_that_died_mid_append_returns_the_same_bytes_as_all_others() {
     simulate(5, async |swarm| {
@@ -47,7 +45,6 @@ fn a_holder_that_died_mid_append_returns_the_same_bytes_as_all_others() {
     });
 }
 
-/// S15.
 #[test]
 fn an_append_whose_node_died_before_answering_lands_once_and_reports_its_offset() {
     simulate(5, async |swarm| {
@@ -69,7 +66,6 @@ fn an_append_whose_node_died_before_answering_lands_once_and_reports_its_offset(
     });
 }
 
-/// S17.
 #[test]
 fn a_put_that_is_sent_again_after_many_overwrites_is_not_applied_again() {
     simulate(5, async |swarm| {

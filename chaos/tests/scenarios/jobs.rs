@@ -176,7 +176,6 @@ fn a_job_reads_its_input_again_after_that_was_merged_and_replaced_and_all_nodes_
     });
 }
 
-/// Q1.
 #[test]
 fn a_worker_that_dies_after_some_consumers_have_finished_loses_and_repeats_nothing() {
     let mut setup = setup(5);
@@ -192,7 +191,6 @@ fn a_worker_that_dies_after_some_consumers_have_finished_loses_and_repeats_nothi
     });
 }
 
-/// Q2.
 #[test]
 fn a_leader_that_is_killed_at_any_moment_of_its_commit_leaves_one_new_version() {
     for millis in (0..120).step_by(12) {
@@ -210,7 +208,6 @@ fn a_leader_that_is_killed_at_any_moment_of_its_commit_leaves_one_new_version() 
     }
 }
 
-/// Q9.
 #[test]
 fn a_put_that_a_frozen_leader_makes_after_its_output_was_published_and_purged_is_not_applied() {
     simulate_with(&setup(3), async |swarm| {
@@ -227,7 +224,6 @@ fn a_put_that_a_frozen_leader_makes_after_its_output_was_published_and_purged_is
     });
 }
 
-/// Q9.
 #[test]
 fn a_leader_that_is_cut_off_in_its_commit_does_not_bring_back_what_was_removed_since() {
     for millis in (0..60).step_by(20) {

@@ -23,7 +23,6 @@ fn nodes_join_a_swarm_that_is_being_written_to_and_nothing_is_missed() {
     });
 }
 
-/// S16.
 #[test]
 fn a_join_whose_node_dies_is_abandoned_and_the_others_get_in() {
     for (nodes, joiners) in [(1, 1), (5, 1), (3, 3)] {

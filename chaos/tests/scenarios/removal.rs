@@ -18,7 +18,7 @@ async fn check_files(swarm: &Swarm, count: u8) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// S5. A copy of a live node's folder is tested on real processes.
+/// A copy of a live node's folder is tested on real processes.
 #[test]
 fn a_wiped_node_is_refused_until_it_is_told_whom_it_replaces() {
     simulate_with(&brisk(3), async |swarm| {
@@ -37,7 +37,6 @@ fn a_wiped_node_is_refused_until_it_is_told_whom_it_replaces() {
     });
 }
 
-/// S8.
 #[test]
 fn the_first_three_nodes_leave_under_load_and_every_write_stays_readable_and_listed() {
     simulate_with(&brisk(3), async |swarm| {

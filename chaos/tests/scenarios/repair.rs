@@ -4,7 +4,6 @@ use futures::TryStreamExt;
 
 use crate::{SECOND, brisk};
 
-/// S2.
 #[test]
 fn a_lost_index_is_rebuilt_and_rot_is_mended_unaided() {
     simulate_with(&brisk(3), async |swarm| {
@@ -52,7 +51,6 @@ fn a_node_whose_log_has_lost_records_comes_back_as_a_new_member() {
     });
 }
 
-/// S6.
 #[test]
 fn writes_go_around_a_full_disk_and_its_node_still_reads_and_removes() {
     for (failed_writes, is_nearly_full) in [(0.0, true), (0.3, false), (1.0, true)] {
@@ -81,7 +79,6 @@ fn writes_go_around_a_full_disk_and_its_node_still_reads_and_removes() {
     }
 }
 
-/// S9.
 #[test]
 fn a_flapping_node_moves_no_data_and_a_dead_ones_copies_come_back_and_go_home() {
     simulate_with(&brisk(5), async |swarm| {

@@ -81,7 +81,6 @@ async fn a_sieve_spares_the_shuffle_and_changes_no_kind_of_join() -> Result<()> 
     Ok(())
 }
 
-/// Q3 to Q6.
 #[tokio::test(flavor = "multi_thread")]
 async fn joins_and_set_operations_are_right_when_their_sides_lie_on_several_nodes() -> Result<()> {
     let swarm = Peers::start(5, &[("extent_size", "4KiB"), ("slots", "1")]).await?;
@@ -126,7 +125,6 @@ async fn joins_and_set_operations_are_right_when_their_sides_lie_on_several_node
     Ok(())
 }
 
-/// Q7 and Q8.
 #[tokio::test(flavor = "multi_thread")]
 async fn joins_that_do_not_fit_in_memory_spill() -> Result<()> {
     let swarm = Peers::start(1, &[("memory", "24MiB")]).await?;
