@@ -17,31 +17,41 @@
 //!     record(&swarm.library, "shipped").await?;
 //!     swarm.start(holder);
 //!     swarm.come_to_rest().await?;
-//!     assert_eq!(swarm.via(holder).read("/events").await?, b"paid\nshipped\n");
+//!     let events = swarm.via(holder).library.files().read("/events").await?;
+//!     assert_eq!(events, "paid\nshipped\n");
 //!     Ok(())
 //! });
 //! ```
 //!
-//! [`run_seed`] makes a story up instead, and [`run::run`] plays one out on real processes. Both
-//! have the same clients work under faults, and leave a [`History`](history::History). [`check()`]
-//! judges that against the guarantees, and a [`Report`] shows it.
+//! The interface is what this page lists. The hidden rest serves the `dunlin-chaos` command and
+//! Dunlin's own tests, and may change in any release. There, `seed` makes a story up for the
+//! simulator, and `run` plays one out on real processes. Both have the clients of `workload` work
+//! under faults, and leave a `history`. `check` judges that against the guarantees, and `report`
+//! shows it.
 
 mod check;
 mod dice;
+#[doc(hidden)]
 pub mod history;
 mod report;
+#[doc(hidden)]
 pub mod run;
 mod seed;
 mod sim;
 #[cfg(feature = "query")]
+#[doc(hidden)]
 pub mod sql;
 mod workload;
 
-pub use check::{Guarantee, Replica, Violation, check};
-pub use report::Report;
-pub use seed::{Options, Run, Shuffles, rare_paths, run_seed, shrink, sweep};
-pub use sim::{
-    DiskFaults, Moment, Peer, Setup, Swarm, Traffic, Weather, in_simulated_time, simulate,
-    simulate_with,
+pub use self::{
+    check::{Guarantee, Violation},
+    sim::{DiskFaults, Peer, Setup, Swarm, Weather, simulate, simulate_with},
 };
-pub use workload::Workload;
+#[doc(hidden)]
+pub use self::{
+    check::{Replica, check},
+    report::Report,
+    seed::{Options, Run, Shuffles, rare_paths, run_seed, shrink, sweep},
+    sim::{Moment, Traffic, in_simulated_time},
+    workload::Workload,
+};

@@ -22,6 +22,7 @@ use crate::history::{Answer, Call, Disks, History, Request, Rest};
 /// One broken guarantee tends to break many calls. The first few say what there is to say.
 const SHOWN_PER_GUARANTEE: usize = 3;
 
+/// A promise that can be broken. The numbered ones are those of Dunlin's `docs/architecture.md`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[non_exhaustive]
 pub enum Guarantee {
@@ -42,12 +43,13 @@ pub enum Guarantee {
 }
 
 impl Guarantee {
+    #[doc(hidden)]
     pub const ALL: [Self; 11] = {
         use Guarantee::*;
         [G1, G2, G3, G4, G5, G6, G7, G8, Transactions, Streams, Progress]
     };
 
-    pub fn promise(self) -> &'static str {
+    pub(crate) fn promise(self) -> &'static str {
         match self {
             Self::G1 => "An acknowledged write is on enough disks",
             Self::G2 => "Operations on a path are linearizable, listings too",
@@ -64,6 +66,7 @@ impl Guarantee {
     }
 
     /// How much of `history` bears on it, and of what. With none, it has not been tested.
+    #[doc(hidden)]
     pub fn evidence(self, history: &History) -> (usize, &'static str) {
         let count =
             |is_it: &dyn Fn(&Call) -> bool| history.calls.iter().filter(|c| is_it(c)).count();
@@ -107,6 +110,7 @@ impl fmt::Display for Guarantee {
     }
 }
 
+/// A guarantee that was broken, and how.
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Violation {

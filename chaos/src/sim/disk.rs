@@ -19,8 +19,9 @@ use crate::dice::Dice;
 /// How often things go wrong while the power is on. A restart clears it.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct DiskFaults {
-    /// Writes that stop halfway and syncs that fail, as on a full disk.
+    /// The chance, from 0 to 1, that a write stops halfway or a sync fails, as on a full disk.
     pub failed_writes: f64,
+    /// The chance that a read has a wrong bit, though the disk has the right one.
     pub garbled_reads: f64,
     /// It reports no free space, though what is written still fits.
     pub is_nearly_full: bool,

@@ -22,12 +22,13 @@ const SCENARIO_SEEDS: u64 = 3;
 /// Runs `scenario` on a fresh swarm of `nodes`, once for each of a few seeds.
 ///
 /// # Panics
-/// If the scenario fails. Set `DUNLIN_SEED` to the seed that is printed, to run only that one.
+/// If the scenario fails, or takes an hour of simulated time. Set `DUNLIN_SEED` to the seed that is
+/// printed, to run only that one.
 pub fn simulate(nodes: usize, scenario: impl AsyncFn(&Swarm) -> anyhow::Result<()>) {
     simulate_with(&Setup::new(nodes), scenario);
 }
 
-/// Like [`simulate`], with zones, settings or programs.
+/// Like [`simulate`], with zones or settings.
 pub fn simulate_with(setup: &Setup, scenario: impl AsyncFn(&Swarm) -> anyhow::Result<()>) {
     let chosen = std::env::var("DUNLIN_SEED").ok().and_then(|seed| seed.parse().ok());
     for seed in chosen.map_or(0..SCENARIO_SEEDS, |seed| seed..seed + 1) {

@@ -26,13 +26,16 @@ const TRACED_BULK_BYTES: usize = 64;
 /// BLAKE3 is several times as fast on a long input as on many short ones.
 const TRACED_AT_ONCE: usize = 64 << 10;
 
-/// The chances that befall each message.
+/// What befalls each message. A chance is from 0 to 1, and the default is a sound network.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Weather {
+    /// The chance that it is lost.
     pub loss: f64,
+    /// The chance that a request is sent twice.
     pub repeats: f64,
-    /// Of a delay of up to several seconds.
+    /// The chance of a delay of up to several seconds.
     pub stalls: f64,
+    /// The most that it takes beyond the usual millisecond.
     pub jitter_ms: usize,
 }
 

@@ -8,11 +8,13 @@ use futures::TryStreamExt;
 
 use super::network::Endpoint;
 
-/// A simulated node or client, with the calls that scenarios make most.
+/// A simulated node or client.
 #[derive(Clone)]
 pub struct Peer {
+    #[doc(hidden)]
     pub store: Store,
-    /// The same peer as the `dunlin` crate shows it, for a program's own code.
+    /// The same peer as the `dunlin` crate shows it, for a program's own code. It has files, and no
+    /// scripts, dataframes or streams.
     pub library: dunlin::Peer,
     pub(crate) endpoint: Arc<Endpoint>,
 }
@@ -21,7 +23,11 @@ impl Peer {
     pub(super) fn new(store: Store, endpoint: Arc<Endpoint>) -> Self {
         Self { library: dunlin::Peer::simulated(store.clone()), store, endpoint }
     }
+}
 
+/// Shorthand for Dunlin's own scenarios, in the types of the layer below the library.
+#[doc(hidden)]
+impl Peer {
     pub fn files(&self) -> &Files {
         self.store.files()
     }

@@ -15,6 +15,8 @@ const HOMES: usize = 5;
 
 impl Swarm {
     /// Waits until the nodes that are up have full copies, equal catalogs and no garbage.
+    ///
+    /// It gives up after 500 s, so where files are removed or replaced, `gc_after` must be far less.
     pub async fn come_to_rest(&self) -> Result<(), Violation> {
         check_rest(&self.rest().await).next().map_or(Ok(()), Err)
     }

@@ -1,6 +1,13 @@
 //! Machines, the processes on them, and what can be done to both.
 
-use std::{cell::RefCell, ops::Deref, sync::Arc, time::Duration};
+mod probes;
+
+use std::{
+    cell::{OnceCell, RefCell},
+    ops::Deref,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, bail};
 use dunlin_dag::{Programs, Resources};
@@ -13,7 +20,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    DiskFaults, Moment, Peer, Traffic, Weather,
+    DiskFaults, Peer, Weather,
     disk::SimDisk,
     index::SimIndex,
     network::{Endpoint, SimNetwork},
@@ -24,21 +31,28 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// When simulated time begins: some day in 2027.
 const DAWN: Timestamp = Timestamp(1_800_000_000_000);
 
+/// The swarm that a scenario begins with.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Setup {
+    /// They are numbered from 0.
     pub nodes: usize,
     /// Node `n` is in zone `n % zones`.
     pub zones: usize,
+    /// The defaults of a real swarm, until they are changed.
     pub settings: Settings,
+    #[doc(hidden)]
     pub programs: Programs,
     /// How many jobs a node leads at once. As many more may wait.
+    #[doc(hidden)]
     pub max_jobs: usize,
     /// Makes every file's fsync do nothing, to show that the simulator would notice.
+    #[doc(hidden)]
     pub disks_ignore_syncs: bool,
 }
 
 impl Setup {
+    /// So many nodes in one zone.
     pub fn new(nodes: usize) -> Self {
         Self {
             nodes,
@@ -82,6 +96,7 @@ impl Drop for Process {
 
 struct Machine {
     disk: SimDisk,
+    /// That of the log, and that of the catalog.
     indexes: [Arc<SimIndex>; 2],
     clock: Arc<SimClock>,
     process: Option<Process>,
@@ -98,7 +113,7 @@ pub struct Swarm {
     began: Instant,
     machines: RefCell<Vec<Machine>>,
     clients: RefCell<Vec<Process>>,
-    client: std::cell::OnceCell<Peer>,
+    client: OnceCell<Peer>,
 }
 
 impl Deref for Swarm {
@@ -114,6 +129,7 @@ fn address(name: &str, number: usize) -> Address {
 }
 
 impl Swarm {
+    #[doc(hidden)]
     pub async fn found(seed: u64, setup: Setup) -> anyhow::Result<Self> {
         let dice = Dice::new(seed);
         let swarm = Self {
@@ -123,7 +139,7 @@ impl Swarm {
             began: Instant::now(),
             machines: RefCell::default(),
             clients: RefCell::default(),
-            client: std::cell::OnceCell::new(),
+            client: OnceCell::new(),
         };
         for _ in 0..swarm.setup.nodes {
             swarm.add_node();
@@ -154,6 +170,7 @@ impl Swarm {
         (0..self.size()).map(|node| address("node", node)).collect()
     }
 
+    /// Starts a client in a process of its own.
     pub async fn new_client(&self) -> anyhow::Result<Peer> {
         let process = self.process(address("client", self.clients.borrow().len()), self.clock());
         let (rpc, endpoint) = (process.rpc.clone(), process.endpoint.clone());
@@ -258,28 +275,9 @@ impl Swarm {
             .map(|index| Arc::new(index.after_crash(&self.dice, loses_power)));
     }
 
-    /// Kills the node and gives it an empty disk. It is told which member it `replaces`, if any.
-    pub fn wipe(&self, node: usize, replaces: Option<NodeId>) {
-        self.kill(node);
-        let machine = &mut self.machines.borrow_mut()[node];
-        machine.disk = SimDisk::new(self.dice.clone(), self.setup.disks_ignore_syncs);
-        (machine.indexes, machine.replaces) = (Default::default(), replaces);
-    }
-
-    /// Kills the node and deletes its indexes.
-    pub fn lose_indexes(&self, node: usize) {
-        self.kill(node);
-        self.machines.borrow_mut()[node].indexes = Default::default();
-    }
-
+    /// They last until they are set again, or the node is killed.
     pub fn set_disk_faults(&self, node: usize, faults: DiskFaults) {
         self.disk(node).set_faults(faults);
-    }
-
-    /// # Panics
-    /// If the node is not up.
-    pub fn id(&self, node: usize) -> NodeId {
-        self.via(node).store.rpc().router.id().expect("a node that is up has an id")
     }
 
     /// The nodes that are up, and members.
@@ -287,19 +285,7 @@ impl Swarm {
         (0..self.size()).filter(|node| self.peer(*node).is_some()).collect()
     }
 
-    /// What all the disks hold.
-    pub fn used_bytes(&self) -> usize {
-        (0..self.size()).map(|node| self.disk(node).used_bytes()).sum()
-    }
-
-    /// How many heads the node has accepted, tombstones included.
-    pub fn heads(&self, node: usize) -> usize {
-        let accepted = dunlin_gossip::seam::KeyRange::with_prefix(b"a/");
-        self.machines.borrow()[node].indexes[0]
-            .scan(&accepted, usize::MAX)
-            .map_or(0, |rows| rows.len())
-    }
-
+    /// Starts every node that is down.
     pub fn start_all(&self) {
         (0..self.size()).for_each(|node| self.start(node));
     }
@@ -340,47 +326,21 @@ impl Swarm {
         bail!("the swarm did not settle{}\n{newest:?}", last_failure.unwrap_or_default())
     }
 
-    /// Why the node's start failed, or why it has ended.
-    pub fn failure(&self, node: usize) -> Option<Error> {
-        self.machines.borrow()[node].process.as_ref()?.started.lock().clone()?.err()
-    }
-
     /// The node as a peer, if it is up and a member.
     pub fn peer(&self, node: usize) -> Option<Peer> {
         self.machines.borrow()[node].process.as_ref()?.started.lock().clone()?.ok()
     }
 
+    /// The node as a peer.
+    ///
     /// # Panics
     /// If the node is not up.
     pub fn via(&self, node: usize) -> Peer {
         self.peer(node).unwrap_or_else(|| panic!("node {node} is not up"))
     }
 
-    /// # Panics
-    /// If no node ever had that id.
-    pub fn node_with(&self, id: NodeId) -> usize {
-        let id_of = |machine: &Machine| {
-            machine.process.as_ref().and_then(|p| p.rpc.router.id()).or(machine.id)
-        };
-        self.machines
-            .borrow()
-            .iter()
-            .position(|machine| id_of(machine) == Some(id))
-            .expect("no such node")
-    }
-
     pub(crate) fn disk(&self, node: usize) -> SimDisk {
         self.machines.borrow()[node].disk.clone()
-    }
-
-    /// The nodes on which `bytes`, if they do not compress, would outlive a power cut.
-    pub fn durable_holders(&self, bytes: &[u8]) -> Vec<usize> {
-        (0..self.size()).filter(|node| self.disk(*node).durably_holds(bytes)).collect()
-    }
-
-    /// Damages the node's copy of `bytes`, and returns whether it had one.
-    pub fn rot(&self, node: usize, bytes: &[u8]) -> bool {
-        self.disk(node).rot(bytes)
     }
 
     /// A node that holds the first bytes of the file.
@@ -390,24 +350,9 @@ impl Swarm {
         Ok(self.node_with(*holder.with_context(|| format!("no node holds any of {path}"))?))
     }
 
-    pub fn file_names(&self, node: usize) -> Vec<String> {
-        self.disk(node).file_names()
-    }
-
-    /// The node's catalog as it stands, without catching up.
-    pub fn catalog(&self, node: usize) -> Vec<(bytes::Bytes, bytes::Bytes)> {
-        self.machines.borrow()[node].indexes[1]
-            .scan(&Default::default(), usize::MAX)
-            .unwrap_or_default()
-    }
-
+    /// Sets the node's wall clock so far ahead of the true time, or behind it.
     pub fn skew_clock(&self, node: usize, milliseconds: i64) {
         *self.machines.borrow()[node].clock.skew_ms.lock() = milliseconds;
-    }
-
-    /// Bytes that neither compress nor occur anywhere else.
-    pub fn noise(&self, length: usize) -> Vec<u8> {
-        self.dice.bytes(length)
     }
 
     /// Every node and client, nodes first.
@@ -416,7 +361,7 @@ impl Swarm {
         self.seeds().into_iter().chain(clients).collect()
     }
 
-    /// Cuts `nodes` off from all other nodes and from every client.
+    /// Cuts `nodes` off from all other nodes and clients, but not from any that are added later.
     pub fn isolate(&self, nodes: &[usize]) {
         let addresses = self.addresses();
         for (_, outside) in
@@ -435,33 +380,17 @@ impl Swarm {
         client.store.rpc().env.cancel_tasks();
     }
 
+    /// Ends every [`Swarm::isolate`].
     pub fn heal(&self) {
         self.network.heal();
     }
 
+    /// It holds on every link, until it is set again.
     pub fn set_weather(&self, weather: Weather) {
         self.network.set_weather(weather);
     }
 
-    /// All that the network has carried so far.
-    pub fn traffic(&self) -> Traffic {
-        self.network.traffic()
-    }
-
-    /// Waits for the next call of `method` over the network to reach `moment`, and returns the
-    /// node that it was made of. The trap is set at once, not when this is first awaited.
-    pub fn trap(
-        &self,
-        method: &'static str,
-        moment: Moment,
-    ) -> impl Future<Output = anyhow::Result<usize>> {
-        let caught = self.network.trap(method, moment);
-        async {
-            let address = caught.await?;
-            self.seeds().iter().position(|seed| *seed == address).context("a client was called")
-        }
-    }
-
+    /// Lets simulated time pass.
     pub async fn wait(&self, time: Duration) {
         sleep(time).await;
     }
