@@ -89,6 +89,11 @@ pub struct Rest {
 }
 
 impl Rest {
+    /// A swarm that cannot even be looked at is not mended.
+    pub(crate) fn unseen(error: anyhow::Error) -> Self {
+        Self { unrepaired: 1, detail: format!("{error:#}"), ..Self::default() }
+    }
+
     pub fn is_reached(&self) -> bool {
         Self { detail: self.detail.clone(), ..Self::default() } == *self
     }

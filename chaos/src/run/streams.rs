@@ -209,8 +209,7 @@ impl<'a> Feeds<'a> {
             })
             .await?;
         }
-        let ask =
-            async |script: &str| Rows::of(&peer.run(script).await?.collect().await?).map(|it| it.0);
+        let ask = async |script: &str| Rows::query(peer, script).await.map(|it| it.0);
         for (number, watcher) in Streaming::WATCHERS.into_iter().enumerate() {
             let query = watcher.split(' ').next().unwrap_or_default();
             let catch_up = async || {

@@ -115,11 +115,7 @@ impl<'a> Swarm<'a> {
     /// Waits until nothing is left to repair, deliver or collect.
     pub async fn rest(&self) -> Rest {
         let (began, quick) = (Instant::now(), FsckOptions::default);
-        let look = async |options| {
-            let failed =
-                |error| Rest { unrepaired: 1, detail: format!("{error:#}"), ..Rest::default() };
-            self.look(options).await.unwrap_or_else(failed)
-        };
+        let look = async |options| self.look(options).await.unwrap_or_else(Rest::unseen);
         loop {
             // The scrub must find rot by itself, so copies are verified only when all else is well.
             let rest = match look(quick()).await {

@@ -25,9 +25,7 @@ impl Swarm {
         let mut rest = Rest::default();
         for _ in 0..LOOKS {
             self.wait(LOOK_EVERY).await;
-            let failed =
-                |error| Rest { unrepaired: 1, detail: format!("{error:#}"), ..Rest::default() };
-            rest = self.look().await.unwrap_or_else(failed);
+            rest = self.look().await.unwrap_or_else(Rest::unseen);
             if rest.is_reached() {
                 break;
             }

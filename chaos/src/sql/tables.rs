@@ -89,7 +89,7 @@ impl Tables {
     }
 
     pub async fn run(&self, peer: &Peer, statements: &str) -> Result<Rows> {
-        Rows::of(&peer.run(&self.script(statements)).await?.collect().await?)
+        Rows::query(peer, &self.script(statements)).await
     }
 
     pub async fn reference(&self, partitions: Option<usize>) -> Result<Reference> {
@@ -129,6 +129,11 @@ impl Reference {
 }
 
 impl Rows {
+    /// Runs `script`, and returns the rows of its last query.
+    pub async fn query(peer: &Peer, script: &str) -> Result<Self> {
+        Self::of(&peer.run(script).await?.collect().await?)
+    }
+
     pub fn of(batches: &[RecordBatch]) -> Result<Self> {
         let (options, mut rows) = (FormatOptions::new().with_null("NULL"), Vec::new());
         for batch in batches {

@@ -132,7 +132,7 @@ impl Model {
 }
 
 async fn rows(peer: &Peer, script: &str) -> Result<Vec<Vec<String>>> {
-    Ok(Rows::of(&peer.run(script).await?.collect().await?)?.0)
+    Ok(Rows::query(peer, script).await?.0)
 }
 
 async fn step(swarm: &mut Peers, model: &mut Model, dice: &mut StdRng) -> Result<()> {

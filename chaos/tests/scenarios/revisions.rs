@@ -142,7 +142,7 @@ impl Feed {
 }
 
 async fn sorted(peer: &Peer, script: String) -> Result<Rows> {
-    Ok(Rows::of(&peer.run(script).await?.collect().await?)?.sorted())
+    Ok(Rows::query(peer, &script).await?.sorted())
 }
 
 async fn check(peer: &Peer, queries: &[&'static str]) -> Result<()> {

@@ -7,7 +7,7 @@ use dunlin_chaos::sql::{Peers, Rows, compare, tpch};
 
 /// The last query's rows, as `a,b;c,d`.
 pub async fn rows(peer: &Peer, script: &str) -> Result<String> {
-    let Rows(rows) = Rows::of(&peer.run(script).await?.collect().await?)?;
+    let Rows(rows) = Rows::query(peer, script).await?;
     Ok(rows.iter().map(|row| row.join(",")).collect::<Vec<_>>().join(";"))
 }
 

@@ -11,7 +11,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::Processes;
+use super::{Processes, figures::median};
 
 const CALLS_AT_ONCE: usize = 512;
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -40,21 +40,17 @@ fn median_read_seconds(swarm: &Processes, expected: &[u8]) -> Result<f64> {
     for _ in 0..9 {
         let began = Instant::now();
         let read = swarm.run(&["cat", "/log"])?;
-        times.push(began.elapsed());
+        times.push(began.elapsed().as_secs_f64());
         ensure!(read == expected, "the file reads back wrong");
     }
-    times.sort();
-    Ok(times[4].as_secs_f64())
+    Ok(median(times))
 }
 
 pub async fn compaction(binary: PathBuf, appends: usize) -> Result<Value> {
     let appended = Processes::up(binary.clone(), 3, &["gc_after=5s"])?;
     let (store, began) = (appended.client().await?, Instant::now());
     let append = async |number| {
-        Ok::<_, anyhow::Error>((
-            write(&store, "/log", line(number).as_bytes(), true).await?.offset,
-            number,
-        ))
+        anyhow::Ok((write(&store, "/log", line(number).as_bytes(), true).await?.offset, number))
     };
     let mut landed: Vec<_> =
         stream::iter(0..appends).map(append).buffer_unordered(CALLS_AT_ONCE).try_collect().await?;
@@ -109,9 +105,7 @@ pub async fn repair(binary: PathBuf, kibibytes: usize) -> Result<Value> {
 
     swarm.run(&["swarm", "stop", "n1"])?;
     let lacking = async || {
-        Ok::<_, anyhow::Error>(
-            store.status().await?.nodes.iter().any(|n| n.work.backlog.under_replicated > 0),
-        )
+        anyhow::Ok(store.status().await?.nodes.iter().any(|n| n.work.backlog.under_replicated > 0))
     };
     let until = async |is_lacking| {
         let began = Instant::now();
