@@ -19,6 +19,7 @@ impl Dice {
         Self(Arc::new(Mutex::new(StdRng::from_seed(hash.into()))))
     }
 
+    /// Any number, such as the seed of other dice.
     pub fn seed(&self) -> u64 {
         self.0.lock().random()
     }

@@ -19,13 +19,14 @@ pub enum Step {
     /// Comes first in an excerpt of a history. Anything goes from here to the anchor.
     Drift,
     /// Ends the drift, with the state that some call's answer shows.
-    Anchor(Path),
+    Anchor(PathState),
     /// Comes after every answer. Open writes that never landed are put after it.
     End,
 }
 
+/// What the model knows of one path, with or without a file at it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-pub struct Path {
+pub struct PathState {
     generation: u64,
     version: u64,
     file: Option<File>,
@@ -56,7 +57,7 @@ fn numbers(answer: &Answer) -> Option<(u64, u64)> {
     }
 }
 
-impl Path {
+impl PathState {
     /// The state after a call, if its answer alone tells.
     pub fn shown_by(request: &Request, answer: &Answer) -> Option<Self> {
         let (size, content, sealed) = match (request, answer) {
@@ -154,6 +155,7 @@ impl Path {
         }
     }
 
+    /// Carries the request out, and returns whether the model could have answered as `told`.
     fn gives(&mut self, request: &Request, told: &Answer) -> bool {
         match (request, told, &self.file) {
             (Request::Put(_, Condition::IfVersion(_)), Answer::ConditionFailed, _)
@@ -183,18 +185,20 @@ impl Path {
 }
 
 impl porcupine_rs::Model for FileModel {
-    type State = Path;
+    type State = PathState;
     type Op = Step;
     type Metadata = ();
 
-    fn init() -> Path {
-        Path::default()
+    fn init() -> PathState {
+        PathState::default()
     }
 
-    fn step(before: &Path, step: &Step) -> (bool, Path) {
+    fn step(before: &PathState, step: &Step) -> (bool, PathState) {
         let mut path = before.clone();
         let fits = match step {
-            Step::Drift | Step::End => return (true, Path { is_adrift: true, ..Path::default() }),
+            Step::Drift | Step::End => {
+                return (true, PathState { is_adrift: true, ..PathState::default() });
+            }
             Step::Anchor(shown) => return (true, shown.clone()),
             _ if before.is_adrift => true,
             Step::Call(request, told) => path.gives(request, told),

@@ -10,7 +10,7 @@ use porcupine_rs::{CheckResult, Operation, check_operations_timeout};
 
 use super::{
     Guarantee, Violation,
-    model::{FileModel, Path, Step},
+    model::{FileModel, PathState, Step},
 };
 use crate::history::{Answer, Call, Fate, History, Request};
 
@@ -79,6 +79,7 @@ impl Excerpt {
             (_, Answer::Written(receipt)) => Some(receipt.version),
             _ => None,
         });
+        // Open writes return after the end, so the search may put them there: they never landed.
         let (taken, end) = (Arc::new(taken.collect::<BTreeSet<_>>()), i64::MAX - 2);
         let mut steps = vec![(end, end + 1, Step::End)];
         for call @ Call { began, ended, request, answer, .. } in &self.calls {
@@ -92,7 +93,7 @@ impl Excerpt {
             });
         }
         if let Some(Call { began, ended, request, answer, .. }) = &self.anchor
-            && let Some(shown) = Path::shown_by(request, answer)
+            && let Some(shown) = PathState::shown_by(request, answer)
         {
             steps.extend([
                 (-2, -1, Step::Drift),
@@ -119,7 +120,7 @@ impl Excerpt {
         self.calls.sort_by_key(|call| call.ended);
         let counts: Vec<_> = (1..self.calls.len()).collect();
         let front = self.front(1 + counts.partition_point(|count| !self.front(*count).is_wrong()));
-        let anchored = (0..front.calls.len()).rev().filter_map(|anchor| front.from(anchor));
+        let anchored = (0..front.calls.len()).rev().filter_map(|anchor| front.anchored_at(anchor));
         let mut short = anchored.into_iter().find(Self::is_wrong).unwrap_or_else(|| front.clone());
 
         let ends = short.anchor.iter().chain(&short.calls).filter_map(|call| match call.answer {
@@ -154,11 +155,11 @@ impl Excerpt {
     }
 
     /// Without what was over before that call began.
-    fn from(&self, anchor: usize) -> Option<Self> {
+    fn anchored_at(&self, anchor: usize) -> Option<Self> {
         let mut calls = self.calls.clone();
         let anchor = calls.remove(anchor);
         calls.retain(|call| call.is_open() || anchor.began < call.ended);
-        Path::shown_by(&anchor.request, &anchor.answer)
+        PathState::shown_by(&anchor.request, &anchor.answer)
             .map(|_| Self { anchor: Some(anchor), calls })
     }
 

@@ -22,5 +22,6 @@ pub enum Streaming {
 impl Streaming {
     /// Of the query `sums`.
     pub const WINDOW: i64 = 100;
+    /// The first word of each is its query. One with more words is shown `undo` events.
     pub const WATCHERS: [&str; 3] = ["sums", "sums with undo", "totals"];
 }

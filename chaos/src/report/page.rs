@@ -25,7 +25,7 @@ fn line(label: &str, class: &str, points: impl IntoIterator<Item = (f64, Option<
 }
 
 impl Report<'_> {
-    pub fn page(&self) -> String {
+    pub(super) fn page(&self) -> String {
         let (heading, headline) = (&self.history.heading, self.headline());
         let class = if self.violations.is_empty() { "held" } else { "broken" };
         let left_out =

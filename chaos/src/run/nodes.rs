@@ -18,7 +18,7 @@ use tokio::process::{Child, Command};
 use super::{Plan, clock::WrongClock, network::Network};
 
 /// Short, so that all of upkeep happens during a run.
-pub const SETTINGS: [&str; 6] = [
+const SETTINGS: [&str; 6] = [
     "extent_size=64KiB",
     "repair_after=3s",
     "gc_after=5s",
@@ -26,12 +26,14 @@ pub const SETTINGS: [&str; 6] = [
     "id_retention=1m",
     "job_retention=1m",
 ];
+/// As in [`SETTINGS`].
 pub const SCRUB_EVERY: Duration = Duration::from_secs(10);
 /// It founds the swarm, and no fault restarts it, so that a leak would show.
 pub const VETERAN: usize = 0;
 
-/// By turns. Too few and unequal, so that fragments shed and move.
+/// Dealt to the nodes in turn. Too few and unequal, so that fragments shed and move.
 const STREAM_CORES: [&str; 3] = ["stream_cores=0.04", "stream_cores=0.08", "stream_cores=0.16"];
+/// The exit code of a Rust program that has panicked.
 const PANICKED: i32 = 101;
 /// Ends every node when the harness ends, however that does.
 const WATCHDOG: &str = "trap '' HUP; read _; kill -KILL 0";

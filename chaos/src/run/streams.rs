@@ -1,5 +1,7 @@
-//! Two sources that insert, replace and delete, of which one falls silent now and then; a chain of two
-//! queries, of which the first has spells of more work than its nodes can do; and watchers that keep starting anew from where they are.
+//! A stream, a chain of two continuous queries, and their watchers.
+//!
+//! Two sources insert, replace and delete, and one falls silent now and then. The first query has
+//! spells of more work than its nodes can do. The watchers keep starting anew from where they are.
 
 use std::{
     cell::{Cell, RefCell},
@@ -25,10 +27,12 @@ use crate::{
 
 const SOURCES: [&str; 2] = ["a", "b"];
 const KEYS: usize = 8;
-/// One push in so many is followed by a silence, which lasts for up to the other.
-const SILENCES: (usize, Duration) = (100, Duration::from_secs(20));
-/// Of each four spells of so many events, those of one take so many steps of Lua.
+/// At the pace of the `streams` workload. A slower pace has as many silences a minute.
+const PUSHES_PER_SILENCE: usize = 100;
+const MAX_SILENCE: Duration = Duration::from_secs(20);
+/// Events come in spells of so many, and every fourth spell is costly.
 const SPELL: usize = 2000;
+/// The steps of Lua that a costly event takes.
 const TOIL: usize = 100_000;
 /// A watcher starts anew so often.
 const WATCH_LASTS: Duration = Duration::from_secs(3);
@@ -138,7 +142,7 @@ impl<'a> Feeds<'a> {
     }
 
     async fn fall_silent(&self, goes_on: &impl Fn() -> bool) {
-        let (began, deadline) = (self.recorder.now(), Instant::now() + SILENCES.1);
+        let (began, deadline) = (self.recorder.now(), Instant::now() + MAX_SILENCE);
         while !self.is_tentative.get() && Instant::now() < deadline {
             if !goes_on() {
                 return;
@@ -177,7 +181,8 @@ impl<'a> Feeds<'a> {
                 if source.unsent.is_empty() {
                     (0..self.dice.within(1..20)).for_each(|_| self.make_up(source));
                 }
-                let is_due = self.dice.within(0..SILENCES.0 * 2 * MAX_PAUSE_MS) < self.pause_ms;
+                let is_due =
+                    self.dice.within(0..PUSHES_PER_SILENCE * 2 * MAX_PAUSE_MS) < self.pause_ms;
                 if self.push(source).await.is_ok() && number == 1 && is_due {
                     self.fall_silent(&goes_on).await;
                 }

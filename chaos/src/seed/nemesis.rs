@@ -104,7 +104,7 @@ impl<'a> Nemesis<'a> {
     }
 
     /// The dice of that step, unless the schedule ends before it.
-    fn dice(&self, step: usize, is_over: bool) -> Option<Dice> {
+    fn dice_for(&self, step: usize, is_over: bool) -> Option<Dice> {
         let has_more = match &self.only {
             Some(only) => only.last() >= Some(&step),
             None => self.faults < MIN_FAULTS,
@@ -124,7 +124,7 @@ impl<'a> Nemesis<'a> {
     pub async fn take_a_few_down(&mut self, is_over: impl Fn() -> bool) -> Result<()> {
         let swarm = self.swarm;
         for step in 0.. {
-            let Some(dice) = self.dice(step, is_over()) else { break };
+            let Some(dice) = self.dice_for(step, is_over()) else { break };
             let mut nodes = dice.shuffled((0..swarm.size()).collect());
             nodes.truncate(1 + dice.within(0..Limits::tolerated(swarm.size())));
             let (kind, span) =
@@ -163,7 +163,7 @@ impl<'a> Nemesis<'a> {
         blows.push((Blow::Mend, total / taste.pick(&[2, 3])));
         let gap_ms = pace_ms * taste.pick(&[2, 4, 8, 16]);
         for step in 0.. {
-            let Some(dice) = self.dice(step, is_over()) else { break };
+            let Some(dice) = self.dice_for(step, is_over()) else { break };
             sleep(dice.millis(1..gap_ms)).await;
             let blow = dice.weighted(&blows);
             let hold = if blow == Blow::Exile { dice.millis(EXILE_MS) } else { Duration::ZERO };

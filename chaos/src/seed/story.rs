@@ -60,7 +60,8 @@ impl Caller for (Peer, &Inspector<'_>) {
 
     async fn find_on_disks(&self, tag: &[u8]) -> Option<Disks> {
         let Inspector { swarm, fewest_copies, bad_disk } = self.1;
-        // An eviction alone never does that, but a drain that was asked for at the same time can.
+        // G1 lets a swarm of four take two copies. An eviction alone never shrinks one to that, but
+        // a drain that was asked for at the same time can.
         let is_shrunk_to_four = |peer: Peer| {
             let ring = peer.store.ring();
             let count = |standing| ring.members.iter().filter(|m| m.standing == standing).count();

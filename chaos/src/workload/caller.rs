@@ -37,8 +37,8 @@ pub struct Errand {
     pub consistency: Consistency,
     /// How long a writer dawdles between its bytes and their commit.
     pub delay: Duration,
-    /// Picks the range that a read also reads by itself.
-    pub luck: [u64; 2],
+    /// A read also reads the range between these by itself, each taken modulo the file's size.
+    pub range_ends: [u64; 2],
 }
 
 pub struct Reply {
@@ -69,8 +69,8 @@ fn sighting(info: &FileInfo, content: Option<Content>) -> Sighting {
 
 impl Errand {
     pub fn new(path: String, request: Request) -> Self {
-        let (bytes, consistency, delay, luck) = Default::default();
-        Self { path, request, bytes, consistency, delay, luck }
+        let (bytes, consistency, delay, range_ends) = Default::default();
+        Self { path, request, bytes, consistency, delay, range_ends }
     }
 
     pub async fn run(self, files: Files) -> Reply {
@@ -83,6 +83,7 @@ impl Errand {
             Request::List => self.list(&files).await,
         };
         outcome.unwrap_or_else(|error| match error.kind() {
+            // Only its message tells that no majority stands behind this answer.
             ErrorKind::NotFound if error.to_string().contains("stale") => {
                 Answer::Stale(Content::default()).into()
             }
@@ -125,7 +126,7 @@ impl Errand {
         let (info, bytes_in) = (reader.info(), async |range: Range<u64>| {
             reader.bytes(range).try_collect::<Vec<_>>().await.map(|chunks| chunks.concat())
         });
-        let [a, b] = self.luck.map(|end| end % (info.size + 1));
+        let [a, b] = self.range_ends.map(|end| end % (info.size + 1));
         let range = a.min(b)..a.max(b);
         Ok(match futures::try_join!(bytes_in(0..u64::MAX), bytes_in(range.clone())) {
             Err(error) if info.stale => Reply::failed(Answer::Refused, error),

@@ -132,8 +132,10 @@ impl Round {
             let request = Request::Put(Content::of(&bytes), condition);
             Errand { bytes, ..Errand::new(path, request) }
         };
-        let read =
-            |path| Errand { luck: [dice.seed(), dice.seed()], ..Errand::new(path, Request::Read) };
+        let read = |path| Errand {
+            range_ends: [dice.seed(), dice.seed()],
+            ..Errand::new(path, Request::Read)
+        };
         let available = |errand| Errand { consistency: Consistency::Available, ..errand };
         match dice.weighted(moves) {
             Move::AppendToLog => {

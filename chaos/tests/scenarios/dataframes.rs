@@ -277,29 +277,35 @@ async fn a_partitioned_dataframe_is_pruned_and_joined_in_place() -> Result<()> {
             < read("SELECT sum(id), max(day) FROM a").await?
     );
 
-    for (query, stages) in [
-        ("SELECT day, count(*), sum(id) FROM A GROUP BY day", 1),
-        ("SELECT day, id % 2, count(*) FROM A GROUP BY 1, 2", 1),
-        ("SELECT day, sum(id) FROM H GROUP BY day", 1),
-        ("SELECT x.day, count(*) FROM A x JOIN B y ON x.day = y.day WHERE x.id < 30 GROUP BY 1", 1),
-        ("SELECT x.id, y.l[1] FROM A x LEFT JOIN B y ON x.id = y.id AND x.day = y.day", 1),
+    for (query, is_in_place) in [
+        ("SELECT day, count(*), sum(id) FROM A GROUP BY day", true),
+        ("SELECT day, id % 2, count(*) FROM A GROUP BY 1, 2", true),
+        ("SELECT day, sum(id) FROM H GROUP BY day", true),
+        (
+            "SELECT x.day, count(*) FROM A x JOIN B y ON x.day = y.day WHERE x.id < 30 GROUP BY 1",
+            true,
+        ),
+        ("SELECT x.id, y.l[1] FROM A x LEFT JOIN B y ON x.id = y.id AND x.day = y.day", true),
         (
             "SELECT x.id FROM A x JOIN B y USING (id, day) JOIN A z ON z.id = y.id AND z.day = y.day",
-            1,
+            true,
         ),
-        ("SELECT id, rank() OVER (PARTITION BY day ORDER BY id) FROM A", 1),
+        ("SELECT id, rank() OVER (PARTITION BY day ORDER BY id) FROM A", true),
         (
             "SELECT x.id, p.id AS other FROM A x JOIN B y USING (id, day) FULL JOIN plain p ON p.id = x.id AND p.day = x.day",
-            9,
+            false,
         ),
-        ("SELECT x.day, p.id FROM A x FULL JOIN plain p ON x.day = p.day AND x.id = p.id + 12", 9),
+        (
+            "SELECT x.day, p.id FROM A x FULL JOIN plain p ON x.day = p.day AND x.id = p.id + 12",
+            false,
+        ),
         (
             "SELECT p.id, n FROM (SELECT day, count(*) n FROM A GROUP BY 1) x FULL JOIN plain p USING (day)",
-            9,
+            false,
         ),
         (
             "SELECT day, count(*) FROM (SELECT day FROM A UNION ALL SELECT day FROM plain) GROUP BY 1",
-            9,
+            false,
         ),
     ] {
         let sorted = async |query: String| {
@@ -316,7 +322,7 @@ async fn a_partitioned_dataframe_is_pruned_and_joined_in_place() -> Result<()> {
         assert_eq!(sorted(query.into()).await?, sorted(unpartitioned.clone()).await?, "{query}");
         let (own, other) = (report(peer, query).await?, report(peer, &unpartitioned).await?);
         assert!(
-            stages > 1
+            !is_in_place
                 || own.stages.len() == 1
                     && own.bytes_shuffled == 0
                     && own.stages[0].width > 1
