@@ -5,7 +5,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
-    Address, Contact, Env, NodeId, Peers, Refusal, Router, codec,
+    Address, Contact, Disagreement, Env, NodeId, Peers, Refusal, Router, codec,
     router::request_packet,
     seam::{Lane, Network, Packet},
 };
@@ -26,6 +26,8 @@ pub enum CallError {
     Unreachable(String),
     #[error("it holds a different swarm secret")]
     WrongSecret,
+    #[error(transparent)]
+    WrongFormat(#[from] Disagreement),
     #[error(transparent)]
     Refused(#[from] Refusal),
     /// The request was sent, and no reply came.

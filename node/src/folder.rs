@@ -1,4 +1,4 @@
-//! What a node keeps in its folder beside its data: a lock, the swarm secret and its addresses.
+//! What a node keeps in its folder beside its data: a lock, its format, the swarm secret and its addresses.
 
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use dunlin_gossip::{Address, Secret};
+use dunlin_gossip::{Address, Format, Formats, Secret};
 use serde::{Deserialize, Serialize};
 
 /// A process that was killed a moment ago may not have let go yet.
@@ -49,7 +49,8 @@ impl NodeFolder {
                     lock.set_len(0)?;
                     // On a full disk the node must still start, so that files can be removed.
                     writeln!(lock, "{}", std::process::id()).ok();
-                    return Ok(Self { path, _lock: lock });
+                    let folder = Self { path, _lock: lock };
+                    return folder.check_format().map(|()| folder);
                 }
                 Err(TryLockError::WouldBlock) => tokio::time::sleep(LOCK_RETRY).await,
                 Err(TryLockError::Error(error)) => return Err(error),
@@ -57,6 +58,23 @@ impl NodeFolder {
         }
         let holder = fs::read_to_string(path.join("lock"))?;
         Err(io::Error::other(format!("another node holds this folder (process {})", holder.trim())))
+    }
+
+    /// Before anything else is read: the layers below would take a newer layout for damage, and mend it.
+    fn check_format(&self) -> io::Result<()> {
+        let own = Formats::OWN;
+        let Some(text) = self.read("format")? else {
+            return self.write("format", &format!("{}\n", own.oldest));
+        };
+        let cause = match text.parse::<Format>() {
+            Ok(format) if format <= own.newest => return Ok(()),
+            Ok(format) => format!(
+                "a newer release has written it, in format {format}, and this build reads {own}\n  \
+                 nothing was changed; start that release again, or a later one"
+            ),
+            Err(_) => "its file `format` holds no number; copy that file from another node".into(),
+        };
+        Err(io::Error::other(cause))
     }
 
     pub fn secret(&self) -> io::Result<Option<Secret>> {

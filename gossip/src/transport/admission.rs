@@ -1,8 +1,9 @@
-//! Each side proves that it holds the swarm secret, before anything else is read (G9).
+//! Each side proves that it holds the swarm secret, before anything else is read (G9), and the two
+//! agree on a format. This exchange is the same in every release.
 //!
 //! ```text
-//! dialler  → version: u8, proof: [u8; 32]
-//! listener → verdict: u8, and if it admits, its own proof: [u8; 32]
+//! dialler  → oldest format: u8, newest: u8, proof: [u8; 32]
+//! listener → verdict: u8, and if it admits, the same three of its own
 //! ```
 //!
 //! A proof is a keyed hash of the prover's role and both TLS identities, so it is worth nothing
@@ -13,12 +14,10 @@ use std::{fmt, io, str::FromStr};
 use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use libp2p::PeerId;
 
-use crate::{CallError, Env};
+use crate::{CallError, Env, Format, Formats};
 
-const PROTOCOL_VERSION: u8 = 1;
 const ADMITTED: u8 = 0;
 const WRONG_SECRET: u8 = 1;
-const WRONG_VERSION: u8 = 2;
 
 const MIN_SECRET_BYTES: usize = 16;
 
@@ -74,8 +73,29 @@ pub struct Ends {
     pub listener: PeerId,
 }
 
-async fn send(socket: &mut (impl AsyncWrite + Unpin), first: u8, rest: &[u8]) -> io::Result<()> {
-    socket.write_all(&[&[first], rest].concat()).await?;
+/// What a peer says of itself.
+pub struct Credentials {
+    pub secret: Secret,
+    pub formats: Formats,
+}
+
+impl Credentials {
+    fn greeting(&self, role: &str, ends: Ends) -> Vec<u8> {
+        let formats = [self.formats.oldest.0, self.formats.newest.0];
+        [&formats[..], self.secret.proof(role, ends).as_bytes()].concat()
+    }
+
+    /// The other side's formats, if it has proved itself.
+    fn check(&self, greeting: [u8; 34], role: &str, ends: Ends) -> Option<Formats> {
+        let [oldest, newest, proof @ ..] = greeting;
+        // `blake3::Hash` compares in constant time.
+        let is_proved = self.secret.proof(role, ends) == proof;
+        is_proved.then_some(Formats { oldest: Format(oldest), newest: Format(newest) })
+    }
+}
+
+async fn send(socket: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Result<()> {
+    socket.write_all(bytes).await?;
     socket.flush().await
 }
 
@@ -87,39 +107,66 @@ async fn receive<const N: usize>(socket: &mut (impl AsyncRead + Unpin)) -> io::R
 
 pub async fn request(
     socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    secret: &Secret,
+    own: &Credentials,
     ends: Ends,
-) -> Result<(), CallError> {
+) -> Result<Format, CallError> {
     let broken =
         |error: io::Error| CallError::Unreachable(format!("the handshake broke off: {error}"));
-    send(socket, PROTOCOL_VERSION, secret.proof("dialler", ends).as_bytes())
-        .await
-        .map_err(broken)?;
-    match receive(socket).await.map_err(broken)? {
-        [ADMITTED] => {}
-        [WRONG_SECRET] => return Err(CallError::WrongSecret),
-        _ => {
-            return Err(CallError::Unreachable("it speaks another version of the protocol".into()));
-        }
+    send(socket, &own.greeting("dialler", ends)).await.map_err(broken)?;
+    if receive(socket).await.map_err(broken)? != [ADMITTED] {
+        return Err(CallError::WrongSecret);
     }
-    // `blake3::Hash` compares in constant time.
-    let proved = secret.proof("listener", ends) == receive::<32>(socket).await.map_err(broken)?;
-    if proved { Ok(()) } else { Err(CallError::WrongSecret) }
+    let other = own.check(receive(socket).await.map_err(broken)?, "listener", ends);
+    Ok(own.formats.agree(other.ok_or(CallError::WrongSecret)?)?)
 }
 
 pub async fn grant(
     socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    secret: &Secret,
+    own: &Credentials,
     ends: Ends,
-) -> io::Result<()> {
-    let [version, proof @ ..] = receive::<33>(socket).await?;
-    let (verdict, cause) = if version != PROTOCOL_VERSION {
-        (WRONG_VERSION, "it speaks another version of the protocol")
-    } else if secret.proof("dialler", ends) != proof {
-        (WRONG_SECRET, "it holds a different swarm secret")
-    } else {
-        return send(socket, ADMITTED, secret.proof("listener", ends).as_bytes()).await;
+) -> io::Result<Format> {
+    let refused = |cause: CallError| io::Error::new(io::ErrorKind::PermissionDenied, cause);
+    let Some(other) = own.check(receive(socket).await?, "dialler", ends) else {
+        send(socket, &[WRONG_SECRET]).await?;
+        return Err(refused(CallError::WrongSecret));
     };
-    send(socket, verdict, &[]).await?;
-    Err(io::Error::new(io::ErrorKind::PermissionDenied, cause))
+    send(socket, &[vec![ADMITTED], own.greeting("listener", ends)].concat()).await?;
+    own.formats.agree(other).map_err(|cause| refused(cause.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio_util::compat::TokioAsyncReadCompatExt;
+
+    use super::*;
+
+    /// What the dialler and the listener conclude.
+    async fn meet(dialler: (u8, u8), listener: (u8, u8)) -> [String; 2] {
+        let [dialler, listener] = [dialler, listener].map(|(oldest, newest)| Credentials {
+            secret: "the secret of the test swarm".parse().unwrap(),
+            formats: Formats { oldest: Format(oldest), newest: Format(newest) },
+        });
+        let ends = Ends { dialler: PeerId::random(), listener: PeerId::random() };
+        let (near, far) = tokio::io::duplex(64);
+        let (mut near, mut far) = (near.compat(), far.compat());
+        let (dialled, granted) =
+            futures::join!(request(&mut near, &dialler, ends), grant(&mut far, &listener, ends));
+        [dialled.map_err(|it| it.to_string()), granted.map_err(|it| it.to_string())]
+            .map(|it| it.map_or_else(|cause| cause, |format| format.to_string()))
+    }
+
+    #[tokio::test]
+    async fn peers_agree_on_the_newest_format_that_both_speak() {
+        assert_eq!(meet((1, 1), (1, 2)).await, ["1", "1"]);
+        assert_eq!(meet((1, 3), (2, 2)).await, ["2", "2"]);
+    }
+
+    #[tokio::test]
+    async fn peers_with_no_format_in_common_both_say_which_is_behind() {
+        let expected = [
+            "it speaks formats 2 to 3, and this build format 1: upgrade this one",
+            "it speaks format 1, and this build formats 2 to 3: upgrade it",
+        ];
+        assert_eq!(meet((1, 1), (2, 3)).await, expected);
+    }
 }

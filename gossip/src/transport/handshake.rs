@@ -7,22 +7,22 @@ use tokio_util::compat::TokioAsyncReadCompatExt;
 use yamux::Mode;
 
 use super::{
-    admission::{self, Ends, Secret},
+    admission::{self, Credentials, Ends, Secret},
     muxer::Muxer,
     tls::Tls,
 };
-use crate::{Address, CallError};
+use crate::{Address, CallError, Formats};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Handshake {
-    secret: Secret,
+    own: Credentials,
     tls: Tls,
 }
 
 impl Handshake {
     pub fn new(secret: Secret) -> io::Result<Self> {
-        Ok(Self { secret, tls: Tls::new()? })
+        Ok(Self { own: Credentials { secret, formats: Formats::OWN }, tls: Tls::new()? })
     }
 
     pub async fn dial(&self, to: &Address) -> Result<Muxer, CallError> {
@@ -33,7 +33,7 @@ impl Handshake {
                 CallError::Unreachable("what listens there is no Dunlin node".into())
             })?;
             let (mut socket, ends) = (socket.compat(), Ends { dialler: self.tls.me, listener });
-            admission::request(&mut socket, &self.secret, ends).await?;
+            admission::request(&mut socket, &self.own, ends).await?;
             Ok(Muxer::new(socket, Mode::Client))
         };
         timeout(HANDSHAKE_TIMEOUT, dial).await.map_err(|late| unreachable(late.into()))?
@@ -43,7 +43,7 @@ impl Handshake {
         let accept = async {
             let (dialler, socket) = self.tls.accept(socket).await?;
             let (mut socket, ends) = (socket.compat(), Ends { dialler, listener: self.tls.me });
-            admission::grant(&mut socket, &self.secret, ends).await?;
+            admission::grant(&mut socket, &self.own, ends).await?;
             Ok(Muxer::new(socket, Mode::Server))
         };
         timeout(HANDSHAKE_TIMEOUT, accept).await?

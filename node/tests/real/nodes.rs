@@ -51,3 +51,27 @@ fn a_swarm_that_holds_data_grows_and_keeps_its_settings_and_ports() {
     let settings = swarm.run(&["settings", "--json", "--connect", &address]).json();
     assert_eq!([&settings["gc_after"], &settings["extent_size"]], ["10m", "64KiB"]);
 }
+
+#[tokio::test]
+async fn a_folder_of_a_newer_format_is_refused_and_left_as_it_is() {
+    let folder = tempfile::tempdir().unwrap();
+    let (node, marker) = (dunlin::Peer::builder().dir(folder.path()), folder.path().join("format"));
+    let peer = node.clone().init().start().await.unwrap();
+    peer.files().put("/a", "kept").await.unwrap();
+    peer.stop().await;
+    assert_eq!(std::fs::read_to_string(&marker).unwrap(), "1\n");
+
+    std::fs::write(&marker, "2\n").unwrap();
+    let contents = || {
+        let files = walkdir::WalkDir::new(folder.path()).sort_by_file_name().into_iter();
+        let files = files.map(|it| it.unwrap().into_path()).filter(|it| !it.ends_with("lock"));
+        Vec::from_iter(files.map(|it| (std::fs::read(&it).ok(), it)))
+    };
+    let before = contents();
+    let refusal = node.clone().start().await.unwrap_err().to_string();
+    assert!(refusal.contains("a newer release has written it, in format 2"), "{refusal}");
+    assert!(contents() == before);
+
+    std::fs::write(&marker, "1\n").unwrap();
+    assert_eq!(node.start().await.unwrap().files().read("/a").await.unwrap(), "kept");
+}
