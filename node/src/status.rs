@@ -49,6 +49,8 @@ pub struct NodeStatus {
     pub extents: Option<u64>,
     /// The most that it will store.
     pub capacity: u64,
+    /// The release of Dunlin that it runs, or `None` if it did not answer.
+    pub version: Option<String>,
 }
 
 /// See [`NodeStatus::state`].
@@ -97,7 +99,8 @@ impl Status {
 }
 
 impl NodeStatus {
-    fn of(placement::NodeStatus { member, state, bytes, work }: placement::NodeStatus) -> Self {
+    fn of(node: placement::NodeStatus) -> Self {
+        let placement::NodeStatus { member, state, bytes, release, work } = node;
         Self {
             id: member.id().to_string(),
             addr: member.contact.address.to_string(),
@@ -112,6 +115,7 @@ impl NodeStatus {
             bytes,
             extents: bytes.map(|_| work.extents),
             capacity: member.capacity_bytes,
+            version: release,
         }
     }
 }

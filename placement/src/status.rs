@@ -35,6 +35,7 @@ struct Description {
     process: u64,
     bytes: u64,
     work: Work,
+    release: String,
 }
 
 /// What a node holds, and what it has still to do.
@@ -68,6 +69,7 @@ pub struct NodeStatus {
     pub state: NodeState,
     /// `None` if it did not answer.
     pub bytes: Option<u64>,
+    pub release: Option<String>,
     pub work: Work,
 }
 
@@ -114,7 +116,8 @@ pub(crate) fn serve(node: &Node) {
         let (extents, damaged) = (stock.good.len() as u64, stock.damaged.len() as u64);
         let work = Work { extents, damaged, backlog, undelivered: undelivered.count() as u64 };
         let process = node.board.process(&node.files.rpc.env);
-        Description { ring: node.files.view.ring(), doubted, id: node.id, process, bytes, work }
+        let (ring, release) = (node.files.view.ring(), env!("CARGO_PKG_VERSION").into());
+        Description { ring, doubted, id: node.id, process, bytes, work, release }
     });
 }
 
@@ -158,9 +161,13 @@ pub(crate) async fn discover(
         if let Some((seed, _)) = failures.iter().find(|(_, error)| *error == CallError::WrongSecret)
         {
             return Err(Error::WrongSecret(seed.clone()));
+        }
+        let causes: String =
+            failures.iter().map(|(seed, error)| format!("\n  {seed}: {error}")).collect();
+        let is_foreign = |(_, error): &(_, _)| matches!(error, CallError::WrongFormat(_));
+        if !failures.is_empty() && failures.iter().all(is_foreign) {
+            return Err(Error::Failed(format!("it runs another release{causes}")));
         } else if began.elapsed() >= patience {
-            let causes: String =
-                failures.iter().map(|(seed, error)| format!("\n  {seed}: {error}")).collect();
             return Err(Error::Unavailable(format!("no node answers{causes}")));
         }
         rpc.env.back_off(attempt).await;
@@ -207,6 +214,7 @@ impl Store {
             member: member.clone(),
             state: state(member, reply),
             bytes: reply.as_ref().ok().map(|description| description.bytes),
+            release: reply.as_ref().ok().map(|description| description.release.clone()),
             work: reply.as_ref().map(|description| description.work).unwrap_or_default(),
         };
         let nodes: Vec<_> = ring.everyone().zip(&replies).map(node).collect();

@@ -101,15 +101,22 @@ pub enum Command {
     /// List files
     Ls(browse::ListArgs),
     /// Show a file's size, version and extents
-    Stat { path: String },
+    Stat {
+        /// The file in the swarm
+        path: String,
+    },
     /// Copy a file within the swarm
     Cp(upload::CopyArgs),
     /// Delete a file
     Rm(browse::RemoveArgs),
     /// Make a file refuse further appends
-    Seal { path: String },
+    Seal {
+        /// The file in the swarm
+        path: String,
+    },
     /// Drop the front of a file; the rest keeps its offsets
     Trim {
+        /// The file in the swarm
         path: String,
         /// The first byte to keep
         #[arg(long, value_name = "OFFSET", value_parser = download::byte_count)]
@@ -124,6 +131,7 @@ pub enum Command {
     },
     /// Run a script given as text, or open a shell
     Sql {
+        /// The script
         #[arg(allow_hyphen_values = true)]
         text: Option<String>,
         #[command(flatten)]
@@ -135,6 +143,16 @@ pub enum Command {
     /// Push events into a stream, or watch them
     #[command(subcommand)]
     Stream(stream::StreamCommand),
+    /// Print the completions for a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page, or write one for every command
+    Man {
+        /// The folder to write them to, such as /usr/local/share/man/man1
+        dir: Option<PathBuf>,
+    },
 }
 
 pub fn key_value(text: &str) -> Result<(String, String), String> {

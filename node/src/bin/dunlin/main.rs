@@ -12,6 +12,7 @@ mod jobs;
 mod keys;
 mod local_swarm;
 mod logging;
+mod manual;
 mod members;
 mod node;
 mod print;
@@ -69,5 +70,7 @@ async fn run(global: &Global, command: Command) -> Result<()> {
         Command::Sql { text, args } => script::sql(global, text, args).await,
         Command::Stream(command) => stream::run(global, command).await,
         Command::Jobs(command) => jobs::run(global, command).await,
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man { dir } => manual::man(dir.as_deref()),
     }
 }

@@ -65,9 +65,10 @@ pub async fn status(global: &Global) -> Result<()> {
             node.extents.map_or("-".into(), |extents| extents.to_string()),
             node.bytes.map_or("-".into(), print::size),
             print::size(node.capacity),
+            node.version.clone().unwrap_or("-".into()),
         ]
     };
-    let header = ["ID", "ADDRESS", "ZONE", "STATE", "EXTENTS", "STORED", "CAPACITY"]
+    let header = ["ID", "ADDRESS", "ZONE", "STATE", "EXTENTS", "STORED", "CAPACITY", "VERSION"]
         .map(String::from)
         .into();
     print::columns([header].into_iter().chain(status.nodes.iter().map(row)))
