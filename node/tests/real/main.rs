@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod bad_input;
+mod contract;
 mod datasets;
 mod faults;
 mod files;
