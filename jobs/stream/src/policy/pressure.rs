@@ -5,11 +5,18 @@
 pub const LATE: f64 = 0.25;
 /// A fragment sheds by itself in between, and all at the second.
 const HURRYING: (f64, f64) = (0.4, 0.8);
+/// A node that sheds is kept so late. With no queue at all it would idle between bursts.
+const AIMED_AT: f64 = 0.15;
 const FIRST_MENDING_SHARE: f64 = 0.05;
 
 /// The share of its events that a fragment can afford.
 pub fn affordable(lateness: f64) -> f64 {
     ((HURRYING.1 - lateness) / (HURRYING.1 - HURRYING.0)).clamp(0.0, 1.0)
+}
+
+/// The share of a node's cores to plan for: less while a queue must be worked off, more while it runs dry.
+pub fn usable(lateness: f64) -> f64 {
+    (1.0 + 0.2 * (AIMED_AT - lateness)).max(0.9)
 }
 
 /// Of its time, for events that it has shed. It starts slowly, since they are work for others too.
@@ -39,6 +46,15 @@ mod tests {
             lateness = f64::max(0.0, lateness + 0.01 - covered);
         }
         assert!(lateness < 0.8 && (affordable(lateness) - 1.0 / 3.0).abs() < 0.01, "{lateness}");
+    }
+
+    #[test]
+    fn a_node_is_kept_busy_and_on_time_though_its_costs_are_misjudged() {
+        for misjudged in [0.98, 1.0, 1.04] {
+            let next = |late: f64, _| f64::max(0.0, late + 0.25 * (misjudged * usable(late) - 1.0));
+            let settled = (0..500).fold(LATE, next);
+            assert!(settled > 0.0 && settled < HURRYING.0, "{settled}");
+        }
     }
 
     #[test]

@@ -24,8 +24,8 @@ const KNOWN_AFTER: usize = 4;
 /// Rounds in which a move is under way, and after which its fragment may move again.
 const MOVE_TAKES: usize = 6;
 const RESTS_FOR: usize = 60;
-/// Of a capacity. The rest works off what has piled up.
-const USABLE: f64 = 0.98;
+/// The rest works off what has piled up.
+const USABLE_BANDWIDTH: f64 = 0.98;
 /// Some events always get through, or what they cost would not be known.
 const LEAST_KEPT: f64 = 0.02;
 const WORTH_SHEDDING: f64 = 0.99;
@@ -123,19 +123,21 @@ impl<'a> Scene<'a> {
         })
     }
 
-    fn cores_of(&self, node: usize) -> Limit {
+    fn cores_of(&self, node: usize, usable: f64) -> Limit {
         let load = |it: &Placed| {
             (Some(it.member), it.track.rate(|it| it.spent.as_secs_f64()) / self.reaches[it.member])
         };
         Limit {
-            capacity: USABLE * self.nodes[node].1.cores,
+            capacity: usable * self.nodes[node].1.cores,
             loads: self.counted_on(node).map(load).collect(),
         }
     }
 
     fn link_of(&self, node: usize) -> Option<Limit> {
-        let mut limit =
-            Limit { capacity: USABLE * self.nodes[node].1.bandwidth? as f64, loads: Vec::new() };
+        let mut limit = Limit {
+            capacity: USABLE_BANDWIDTH * self.nodes[node].1.bandwidth? as f64,
+            loads: Vec::new(),
+        };
         for Placed { member, track, .. } in self.counted_on(node) {
             let (flow, own) = (&self.flows[*member], self.reaches[*member]);
             let read = track.rate(|it| it.read_bytes as f64);
@@ -156,12 +158,15 @@ impl<'a> Scene<'a> {
         let (before, mut all) = (std::mem::take(pressed), Vec::new());
         for (number, (node, _)) in self.nodes.iter().enumerate() {
             let is_late = self.fragments.iter().any(|it| it.node == number && it.lateness > LATE);
-            let cores = (is_late || before.contains(node)).then(|| self.cores_of(number));
-            for (limit, name) in
-                [(cores, "stream_cores"), (self.link_of(number), "stream_bandwidth")]
-            {
+            let lateness = self.counted_on(number).map(|it| it.lateness).fold(0.0, f64::max);
+            let usable = pressure::usable(lateness);
+            let cores = (is_late || before.contains(node)).then(|| self.cores_of(number, usable));
+            for (limit, usable, name) in [
+                (cores, usable, "stream_cores"),
+                (self.link_of(number), USABLE_BANDWIDTH, "stream_bandwidth"),
+            ] {
                 let Some(limit) = limit.filter(|it| it.demand() > 1.0) else { continue };
-                let demand = 100.0 * USABLE * limit.demand();
+                let demand = 100.0 * usable * limit.demand();
                 all.push((limit, format!("{node} is asked for {demand:.0}% of its {name}")));
                 pressed.insert(*node);
             }
