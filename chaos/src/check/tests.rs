@@ -208,6 +208,15 @@ fn a_job_that_is_lost_or_wrong_or_publishes_twice_is_rejected() {
 }
 
 #[test]
+fn a_history_names_its_format_and_another_format_is_refused() {
+    let mut text = Vec::new();
+    history(&[]).write(&mut text).unwrap();
+    assert!(String::from_utf8(text).unwrap().lines().next().unwrap().contains(r#""format":1"#));
+    let error = History::read(r#"{"heading":{"format":2}}"#.as_bytes()).unwrap_err();
+    assert!(format!("{error:#}").contains("format 2"), "{error:#}");
+}
+
+#[test]
 fn a_history_reads_back_and_a_broken_line_is_named() {
     let mut saved = history(&[append("a", written(1, 0)), read(1, "a")]);
     (saved.mishaps, saved.rest) = (vec!["n2 panicked".into()], Some(Rest::default()));

@@ -18,6 +18,7 @@ mod model;
 mod overload;
 mod removal;
 mod repair;
+mod rest;
 #[cfg(feature = "query")]
 mod revisions;
 mod seeds;
