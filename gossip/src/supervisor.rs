@@ -230,6 +230,18 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn an_actor_that_dies_before_it_is_adopted_starts_afresh() {
+        let supervisor = Supervisor::start(Env::system()).await.unwrap();
+        let crasher = supervisor.keep("crasher", Counter).await.unwrap();
+        let child = supervisor.children.lock().as_mut().unwrap().pop().unwrap();
+        assert_eq!(crasher.ask(Count::Crash).await, Err(ActorGone));
+        tokio::time::sleep(RESTART_DELAY * 2).await;
+        supervisor.adopt(child);
+        tokio::time::sleep(RESTART_DELAY * 2).await;
+        assert_eq!(crasher.ask(Count::Next).await, Ok(1));
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_crashed_actor_starts_afresh_and_its_sibling_lives_on() {
         let supervisor = Supervisor::start(Env::system()).await.unwrap();
         let crasher = supervisor.keep("crasher", Counter).await.unwrap();

@@ -1,8 +1,16 @@
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
 
 use dunlin_chaos::{Weather, simulate, simulate_with};
-use dunlin_placement::{Appended, Attributes, Condition, Copies, Cut, Error};
+use dunlin_gossip::{Call, Revision};
+use dunlin_placement::{Appended, Attributes, Condition, Copies, Cut, Error, FilePath};
 use futures::future::try_join_all;
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::{SECOND, brisk};
@@ -66,6 +74,38 @@ fn a_deferred_append_whose_file_is_gone_is_set_aside_and_a_late_copy_brings_noth
                 .iter()
                 .all(|node| (node.work.undelivered, node.work.backlog.deferred) == (1, 0))
         );
+        Ok(())
+    });
+}
+
+/// The simulated network has no lanes, so this counts the calls that would fill one.
+#[test]
+fn many_followers_leave_room_for_other_calls_to_a_home_and_all_hear_of_a_change() {
+    #[derive(Serialize, Deserialize)]
+    struct Watch(FilePath, Revision);
+
+    impl Call for Watch {
+        const METHOD: &'static str = "file.watch";
+        type Reply = bool;
+    }
+
+    simulate(3, async |swarm| {
+        swarm.append("/log", b"old").await?;
+        let (old, held) = (swarm.snapshot("/log").await?, Arc::new(AtomicUsize::new(0)));
+        let home = swarm.via(swarm.node_with(swarm.files().first_home(&old.path).unwrap().id));
+        home.store.rpc().router.on(&held, async |held: Arc<AtomicUsize>, _: Watch| {
+            held.fetch_add(1, Ordering::Relaxed);
+            tokio::time::sleep(4 * SECOND).await;
+            true
+        });
+        let following = try_join_all((0..200).map(|_| swarm.files().next_snapshot(&old)));
+        let writing = async {
+            swarm.wait(3 * SECOND).await;
+            assert!((1..100).contains(&held.load(Ordering::Relaxed)), "{held:?}");
+            swarm.append("/log", b"new").await
+        };
+        let (news, written) = futures::try_join!(following, writing)?;
+        assert!(news.iter().all(|new| new.summary.version == written.version));
         Ok(())
     });
 }

@@ -158,6 +158,24 @@ fn a_slow_read_follows_a_merge_and_fails_after_an_overwrite_unless_it_is_pinned(
 }
 
 #[test]
+fn a_pin_keeps_extents_that_were_linked_and_replaced_between_two_looks() {
+    simulate_with(&brisk(3), async |swarm| {
+        let (path, bytes) = ("/a".parse()?, swarm.noise(350_000));
+        let payload = swarm.upload(&path, &bytes).await?;
+        // Long enough for the holders to find them unreferenced, and too short for a fence.
+        swarm.wait(4 * SECOND).await;
+        swarm.files().put(&path, payload, Condition::Always).await?;
+        let pinned = swarm.snapshot("/a").await?;
+        swarm.files().pin("reader", &[pinned.pin()], 100 * LONG).await?;
+        swarm.put("/a", b"newer").await?;
+        swarm.wait(30 * SECOND).await;
+        assert!(swarm.read_range(&pinned, 0..u64::MAX).await? == bytes);
+        swarm.files().unpin("reader").await?;
+        Ok(swarm.come_to_rest().await?)
+    });
+}
+
+#[test]
 fn a_long_put_lands_whole_and_one_that_fell_silent_fails() {
     simulate_with(&brisk(3), async |swarm| {
         let (path, bytes) = ("/a".parse()?, swarm.noise(350_000));

@@ -59,6 +59,26 @@ fn the_first_three_nodes_leave_under_load_and_every_write_stays_readable_and_lis
     });
 }
 
+/// A draining node leaves as soon as it counts none.
+#[test]
+fn a_restarted_node_counts_its_deferred_appends_before_it_has_tried_to_deliver_them() {
+    simulate_with(&brisk(5), async |swarm| {
+        swarm.isolate(&[0, 1]);
+        swarm.via(0).append_or_defer("/log", b"kept").await?;
+        swarm.kill(0);
+        swarm.start(0);
+        while swarm.peer(0).is_none() {
+            swarm.wait(SECOND / 1000).await;
+        }
+        let (_, work) = swarm.via(0).store.outlook().await.own.unwrap();
+        assert_eq!(work.backlog.deferred, 1);
+        swarm.heal();
+        swarm.come_to_rest().await?;
+        assert_eq!(swarm.read("/log").await?, b"kept");
+        Ok(())
+    });
+}
+
 #[test]
 fn a_node_that_stays_down_is_evicted_but_not_below_five_and_may_return() {
     let mut setup = brisk(6);
@@ -74,6 +94,33 @@ fn a_node_that_stays_down_is_evicted_but_not_below_five_and_may_return() {
         swarm.come_to_rest().await?;
         assert_eq!(swarm.via(0).store.ring().members.len(), 6);
         check_files(swarm, 10).await
+    });
+}
+
+#[test]
+fn fsck_names_the_lost_heads_of_system_files() {
+    simulate_with(&brisk(8), async |swarm| {
+        let paths = Vec::from_iter((0..80).map(|n| format!("/.dunlin/undelivered/{n}")));
+        for path in &paths {
+            swarm.put(path, b"").await?;
+        }
+        swarm.wait(5 * SECOND).await;
+        let ids = [0, 1, 2, 3, 4, 5].map(|node| swarm.id(node));
+        (0..6).for_each(|node| swarm.kill(node));
+        for id in ids {
+            swarm.store.write_off(id).await?;
+        }
+        swarm.settle().await?;
+
+        let survivor = swarm.via(7);
+        let mut audit = survivor.store.audit(Depth::Listed, None).await?;
+        survivor.store.name_lost_heads(&mut audit).await?;
+        assert!(audit.lost > 0);
+        for path in &paths {
+            let is_named = audit.problems.iter().any(|it| it.path.as_str() == path.as_str());
+            assert_eq!(survivor.read(path).await.is_err(), is_named, "{path}");
+        }
+        Ok(())
     });
 }
 

@@ -238,6 +238,25 @@ fn an_open_write_is_concluded_once_and_outlasts_a_failed_condition() {
 }
 
 #[test]
+fn a_late_hold_does_not_reopen_a_write_that_was_concluded_or_given_up() {
+    let write = WriteId(7);
+    let hold = |span| Change::Upkeep(Upkeep::Hold { write, stamp: Revision(0), span });
+    let conclude = || Change::Put {
+        payload: Payload { concludes: Some(write), ..payload() },
+        condition: Condition::Always,
+    };
+    for closing in [conclude(), hold(Duration::ZERO)] {
+        let mut bench = Bench::new();
+        bench.make(hold(HOUR)).unwrap();
+        let late = bench.call(hold(HOUR));
+        bench.make(closing).unwrap();
+        (0..50).for_each(|_| assert!(bench.make(append(None)).is_ok()));
+        bench.send(&late).unwrap();
+        assert_eq!(bench.make(conclude()), Err(Refused::Closed));
+    }
+}
+
+#[test]
 fn a_large_label_is_paged_and_outlasts_the_fingerprint() {
     let (mut bench, label) = (Bench::new(), Bytes::from(vec![7; 5000]));
     let fingerprint = Some(Fingerprint { digest: [1; 16], parts: 0 });
