@@ -136,3 +136,25 @@ pub(crate) fn no_such(
     };
     format!("there is no {kind} `{name}`{hint}")
 }
+
+#[cfg(test)]
+mod tests {
+    use dunlin_placement::Error as Cause;
+
+    use super::*;
+
+    #[test]
+    fn an_error_keeps_its_kind_through_the_parquet_reader() {
+        let away = Error::Swarm(Cause::Unavailable("no holder answers".into()));
+        let error = Error::from(ParquetError::External(away.into()));
+        assert!(matches!(error, Error::Swarm(Cause::Unavailable(_))), "{error:?}");
+    }
+
+    #[test]
+    fn a_full_scratch_disk_is_no_fault_of_the_script() {
+        let full = DataFusionError::IoError(std::io::Error::from_raw_os_error(28));
+        let error = Error::from(full).about("cannot sort");
+        assert!(matches!(error, Error::Swarm(Cause::Failed(_))), "{error:?}");
+        assert!(error.to_string().starts_with("cannot sort: "), "{error}");
+    }
+}

@@ -222,6 +222,49 @@ fn every_outputter_writes_what_its_extractor_reads_back() {
 }
 
 #[test]
+fn csv_tells_empty_text_from_null_and_passes_for_no_other_format() {
+    let swarm = Swarm::up(1, &[]);
+    let rows = "VALUES (1, ''), (2, NULL), (3, 'NA'); OUTPUT TO 'a.csv'";
+    swarm.sql(&format!("{rows}; OUTPUT TO 'b.csv' USING CsvOutputter(null = 'NA')")).ok();
+    assert_eq!(swarm.run(&["cat", "a.csv"]).ok(), "column1,column2\n1,\"\"\n2,\n3,NA\n");
+    for file in ["'a.csv'", "'b.csv' USING CsvExtractor(null = 'NA')"] {
+        assert_eq!(swarm.rows(&format!("SELECT column1 FROM {file} WHERE column2 IS NULL")), "2");
+    }
+    for name in ["a.avro", "a.XLSX", "a.csv.bz2"] {
+        swarm.sql(&format!("SELECT 1; OUTPUT TO '{name}'")).fails(1, "cannot be `.");
+    }
+}
+
+#[test]
+fn an_arrow_batch_that_would_inflate_past_the_limit_is_refused() {
+    use dunlin::arrow::{
+        array::{ArrayRef, Int64Array, RecordBatch},
+        ipc::{
+            CompressionType,
+            writer::{FileWriter, IpcWriteOptions, StreamWriter},
+        },
+    };
+    let zeros: ArrayRef = std::sync::Arc::new(Int64Array::from(vec![0; 12345]));
+    let batch = RecordBatch::try_from_iter([("n", zeros)]).unwrap();
+    let (schema, options) = (batch.schema(), IpcWriteOptions::default());
+    let options = options.try_with_compression(Some(CompressionType::ZSTD)).unwrap();
+    let mut file = FileWriter::try_new_with_options(Vec::new(), &schema, options.clone()).unwrap();
+    let mut stream = StreamWriter::try_new_with_options(Vec::new(), &schema, options).unwrap();
+    file.write(&batch).unwrap();
+    stream.write(&batch).unwrap();
+
+    let (swarm, sum) = (Swarm::up(1, &[]), "SELECT sum(n + 1) FROM 'a.arrow'");
+    for mut bytes in [file.into_inner().unwrap(), stream.into_inner().unwrap()] {
+        swarm.put("a.arrow", &bytes);
+        assert_eq!(swarm.rows(sum), "12345");
+        let length = bytes.windows(8).rposition(|it| it == (8 * 12345_u64).to_le_bytes()).unwrap();
+        bytes[length..length + 8].copy_from_slice(&(1_u64 << 40).to_le_bytes());
+        swarm.put("a.arrow", &bytes);
+        swarm.sql(sum).fails(1, "larger than 1 GiB");
+    }
+}
+
+#[test]
 fn a_line_without_end_or_a_bomb_fails_its_job_and_no_other() {
     let swarm = Swarm::up(1, &[]);
     swarm.put("long.txt", ["a\n", &"x".repeat(3 << 20)].concat());

@@ -242,3 +242,16 @@ impl<T: Into<Value>> From<Option<T>> for Value {
         value.map_or(Self::Null, Into::into)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::TimestampMillisecondArray;
+
+    use super::*;
+
+    #[test]
+    fn a_timestamp_is_a_float_on_the_second_too() {
+        let values = Value::all_of(&TimestampMillisecondArray::from(vec![2000, 2500])).unwrap();
+        assert_eq!(values, [Value::Float(2.0), Value::Float(2.5)]);
+    }
+}

@@ -155,3 +155,17 @@ impl File {
         self.read_whole(self.range().start..self.range().start + bytes).await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_disk_that_fails_is_no_fault_of_the_script() {
+        let folder = tempfile::tempdir().unwrap();
+        let reader = Reader::Disk(folder.path().to_str().unwrap().into(), None);
+        let error =
+            reader.read_whole(vec![(0, Piece::outside(b"", 1, 0))], 0..1).await.unwrap_err();
+        assert!(matches!(error, Error::Swarm(dunlin_placement::Error::Failed(_))), "{error:?}");
+    }
+}

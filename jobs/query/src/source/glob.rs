@@ -172,6 +172,8 @@ mod tests {
             ("/in/[!a].csv", "/in/a.csv", None),
             (r"/in/\*.csv", "/in/a.csv", None),
             (r"/in/\{a}.csv", "/in/{a}.csv", Some("")),
+            (r"/\*é/*", "/*é/a", Some("")),
+            (r"/\*\*/_a/*", "/**/_a/_SUCCESS", None),
             ("/in/*", "/in/_SUCCESS", None),
             ("/in/_*", "/in/_SUCCESS", Some("")),
             ("/in/{day}/{host}.log", "/in/31/a.b.log", Some("day=31 host=a.b")),
