@@ -155,11 +155,11 @@ def test_a_script_answers_in_each_format(swarm, call, bucket):
 
 
 def test_a_detached_job_is_listed_read_and_cancelled_through_any_node(call):
-    job = call("POST", "/v1/run?detach=true", 202, data="SELECT 42 AS n").json()["job"]
+    job = call("POST", "/v1/run?detach=true", 202, data="SELECT 42 AS n").json()["id"]
     assert call("GET", f"/v1/jobs/{job}/rows", node=1).json() == {"n": 42}
     assert job in [it["id"] for it in call("GET", "/v1/jobs", node=2).json()]
     endless = call("POST", "/v1/run?detach=true", 202, data="SELECT SUM(value % 7) FROM range(1000000000000)").json()[
-        "job"
+        "id"
     ]
     assert call("DELETE", f"/v1/jobs/{endless}", node=1).json()["state"] == "cancelled"
     assert call("GET", f"/v1/jobs/{endless}").json()["state"] == "cancelled"
@@ -200,5 +200,6 @@ def test_without_a_majority_a_node_is_alive_not_ready_and_defers_appends(start):
     assert "missing" in call("POST", file, 503, data=b"never\n").json()["error"]["message"]
     assert call("POST", file + "?consistency=available", 202, data=b"two\n").json()["deferred"]
     assert call("GET", file + "?consistency=available").headers["dunlin-stale"] == "true"
+    assert call("GET", "/v1/list?folder=/empty&consistency=available").json()["stale"]
     swarm.run("swarm", "up")
     eventually("the append has joined its file", lambda: swarm.http("GET", file, node=2).content == b"one\ntwo\n")

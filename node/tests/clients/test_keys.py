@@ -36,7 +36,7 @@ class World:
         s3.put_object(Bucket="vault", Key="ours/own.csv", Body=b"password\nours\n")
         s3.put_object(Bucket="vault", Key="ours/reach.scope", Body=b'SELECT * FROM "/vault/secret.csv"; EXPORT;')
         self.upload = s3.create_multipart_upload(Bucket="vault", Key="secret.csv")["UploadId"]
-        self.job = swarm.http("POST", "/v1/run?detach=true", data="SELECT 'hunter2' AS p").json()["job"]
+        self.job = swarm.http("POST", "/v1/run?detach=true", data="SELECT 'hunter2' AS p").json()["id"]
         swarm.run("sql", "CREATE STREAM secrets (n INT, p VARCHAR) TIME n; INSERT INTO secrets VALUES (1, 'hunter2')")
         self.keys = {
             "none": None,
@@ -189,7 +189,7 @@ def test_every_http_route(world, unchanged, who):
 
 def test_jobs_and_their_rows_are_their_own_keys(world):
     job = world.http("neighbour", "POST", "/v1/run?detach=true", data='SELECT * FROM "/vault/ours/own.csv"').json()[
-        "job"
+        "id"
     ]
     assert world.http("neighbour", "GET", f"/v1/jobs/{job}/rows").json() == {"password": "ours"}
     assert world.http("reader", "GET", f"/v1/jobs/{job}").status_code == 404

@@ -99,6 +99,17 @@ def test_connections_over_the_limit_are_closed_and_others_get_in_later(strict):
     assert keys_in(strict.s3(), "limits") == []
 
 
+def test_a_client_that_waits_for_a_jobs_rows_keeps_no_script_waiting(start):
+    swarm = start("max_jobs=1", nodes=1)
+    endless = "SELECT SUM(value % 7) FROM range(1000000000000)"
+    [job] = swarm.http("POST", "/v1/run?detach=true", data=endless).json().values()
+    with connect(swarm, "http", f"GET /v1/jobs/{job}/rows") as waiting:
+        assert not select.select([waiting], [], [], 0.5)[0]
+        # A mistake is found in the script's turn, and needs no job.
+        assert swarm.http("POST", "/v1/run", data="SELEKT", timeout=30).status_code == 400
+        swarm.run("jobs", "cancel", job)
+
+
 def test_500_uploads_at_once_leave_a_node_within_its_memory_and_alive(start):
     memory, uploads, data = 512 * MIB, 500, noise("crowd", 8 * MIB)
     swarm = start(f"memory={memory}")

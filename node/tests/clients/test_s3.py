@@ -174,6 +174,32 @@ def test_metadata_headers_and_tags_are_kept_copied_and_replaced(swarm, s3, bucke
         s3.put_object(Bucket=bucket, Key="c", Metadata={"big": "x" * 2048})
 
 
+def test_tagging_and_a_copy_onto_itself_do_not_undo_each_other(swarm, s3, bucket):
+    where, other = {"Bucket": bucket, "Key": "a"}, swarm.s3(1)
+    s3.put_object(**where)
+
+    def lands(write, **more):
+        try:
+            return write(**where, **more)
+        except ClientError as error:
+            assert error.response["Error"]["Code"] == "ConditionalRequestConflict"
+            return None
+
+    def tag():
+        for number in range(60):
+            tags = [{"Key": "n", "Value": str(number)}]
+            if lands(other.put_object_tagging, Tagging={"TagSet": tags}):
+                assert other.get_object_tagging(**where)["TagSet"] == tags
+
+    with ThreadPoolExecutor(1) as pool:
+        tagging = pool.submit(tag)
+        for number in range(60):
+            metadata = {"n": str(number)}
+            if lands(s3.copy_object, CopySource=f"{bucket}/a", MetadataDirective="REPLACE", Metadata=metadata):
+                assert s3.head_object(**where)["Metadata"] == metadata
+        tagging.result()
+
+
 def test_deletes_singly_in_batches_and_on_condition(swarm, s3, bucket):
     for key in "abc":
         s3.put_object(Bucket=bucket, Key=key, Body=key)

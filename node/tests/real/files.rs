@@ -75,6 +75,47 @@ fn folders_go_by_whole_components() {
 }
 
 #[test]
+fn a_command_that_fails_halfway_says_how_many_files_it_has_changed() {
+    let swarm = Swarm::up(1, &[]);
+    fs::create_dir(swarm.path("in")).unwrap();
+    for name in ["in/a", "in/b", "in/c"] {
+        fs::write(swarm.path(name), name).unwrap();
+    }
+    swarm.put("/in/a", "first");
+    swarm.run(&["put", "-r", "in", "/in", "--if-absent"]).fails(3, "2 of 3 files were put");
+    swarm.run(&["rm", "-r", "/in", "/missing"]).fails(1, "3 of the files were removed");
+}
+
+#[test]
+fn a_copy_of_everything_makes_folders_of_markers_and_says_that_it_has_no_tables() {
+    let swarm = Swarm::up(1, &[]);
+    for path in ["/b/", "/b/empty/", "/b/full/", "/b/full/a"] {
+        swarm.put(path, "");
+    }
+    swarm.run(&["get", "-r", "/b", "some"]).ok();
+    assert!(swarm.path("some/empty").is_dir() && swarm.path("some/full/a").is_file());
+    swarm.sql("CREATE MUTABLE DATAFRAME t (id BIGINT PRIMARY KEY, n BIGINT)").ok();
+    swarm.run(&["get", "-r", "/", "all"]).fails(0, "tables are not copied");
+}
+
+#[test]
+fn commands_that_are_otherwise_silent_print_json_when_asked() {
+    let swarm = Swarm::up(1, &[]);
+    let printed = |args: &[&str]| swarm.run(&[args, &["--json"]].concat()).json();
+    let detach = |script: &str| swarm.run(&["sql", script, "--detach"]).ok().trim().to_owned();
+    let brief = detach("SELECT 1 AS n; OUTPUT TO 'out'");
+    assert_eq!(printed(&["jobs", "wait", &brief])["state"], "succeeded");
+    let endless = detach("SELECT SUM(value % 7) FROM range(1000000000000)");
+    assert_eq!(printed(&["jobs", "cancel", &endless])["state"], "cancelled");
+    assert!(printed(&["sql", "SELECT 1", "--quiet"]).get("id").is_some());
+    assert_eq!(printed(&["get", "/out", "out"]), json!({ "files": 1 }));
+    swarm.run(&["keys", "create", "k"]).ok();
+    assert_eq!(printed(&["keys", "revoke", "k"]), json!({ "revoked": "k" }));
+    assert_eq!(printed(&["swarm", "stop", "n1"])[0]["name"], "n1");
+    assert_eq!(printed(&["swarm", "down"])[0]["name"], "n1");
+}
+
+#[test]
 fn a_follower_prints_appends_and_replacements_until_the_seal() {
     let swarm = Swarm::up(3, &[]);
     swarm.feed(&["append", "/log"], "old\nlast\n").ok();

@@ -53,6 +53,29 @@ fn a_swarm_that_holds_data_grows_and_keeps_its_settings_and_ports() {
 }
 
 #[tokio::test]
+async fn a_restart_does_not_undo_a_later_change_of_a_setting() {
+    let folder = tempfile::tempdir().unwrap();
+    let node = dunlin::Peer::builder().dir(folder.path()).init().set("gc_after", "5m");
+    let peer = node.clone().start().await.unwrap();
+    peer.set([("gc_after", "10m")]).await.unwrap();
+    peer.stop().await;
+    let peer = node.start().await.unwrap();
+    // A node applies its settings after it has started, and nothing tells when it has not.
+    tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+    assert_eq!(peer.set([("repair_after", "7m")]).await.unwrap()["gc_after"], "10m");
+}
+
+#[tokio::test]
+async fn a_node_whose_card_is_garbled_does_not_start_at_another_address() {
+    let folder = tempfile::tempdir().unwrap();
+    let node = dunlin::Peer::builder().dir(folder.path());
+    node.clone().init().start().await.unwrap().stop().await;
+    fs::write(folder.path().join("node.json"), "{").unwrap();
+    let refusal = node.start().await.unwrap_err().to_string();
+    assert!(refusal.contains("node.json"), "{refusal}");
+}
+
+#[tokio::test]
 async fn a_folder_of_a_newer_format_is_refused_and_left_as_it_is() {
     let folder = tempfile::tempdir().unwrap();
     let (node, marker) = (dunlin::Peer::builder().dir(folder.path()), folder.path().join("format"));

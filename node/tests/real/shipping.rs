@@ -1,5 +1,7 @@
 use std::{fs, io::Write};
 
+use rustix::process::Signal;
+
 use crate::harness::{Background, Swarm, eventually};
 
 fn write(swarm: &Swarm, text: &str) {
@@ -15,6 +17,24 @@ fn ship(swarm: &Swarm) -> Background {
 fn arrives(swarm: &Swarm, expected: &str) {
     eventually("it is shipped", || swarm.run(&["cat", "/log"]).stdout.len() >= expected.len());
     assert_eq!(swarm.run(&["cat", "/log"]).ok(), expected);
+}
+
+#[test]
+fn a_shipper_of_a_pipe_that_is_stopped_with_lines_unsent_saves_them_and_fails() {
+    let swarm = Swarm::up(1, &[]);
+    swarm.kill([0]);
+    let mut command = swarm.command(&["append", "/log", "--follow", "--timeout", "200ms"]);
+    command.env("TMPDIR", swarm.path("")).stderr(fs::File::create(swarm.path("said")).unwrap());
+    let mut shipper = Background(command.spawn().unwrap());
+    let said = || fs::read_to_string(swarm.path("said")).unwrap();
+    shipper.0.stdin.as_mut().unwrap().write_all(b"a\nb\n").unwrap();
+    eventually("it has tried", || said().contains("lines are kept"));
+    shipper.signal(Signal::INT);
+    eventually("it has ended", || shipper.0.try_wait().unwrap().is_some());
+    let (code, said) = (shipper.0.wait().unwrap().code(), said());
+    assert_eq!(code, Some(1), "{said}");
+    let saved = said.lines().find_map(|line| line.strip_prefix("the unsent lines are in "));
+    assert_eq!(fs::read_to_string(saved.unwrap()).unwrap(), "a\nb\n");
 }
 
 /// S13.

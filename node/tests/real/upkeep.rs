@@ -46,7 +46,7 @@ fn three_founders_are_replaced_one_by_one_while_a_client_writes_and_lists() {
                 if number == 1 {
                     swarm.run(&["swarm", "stop", id]).ok();
                 }
-                swarm.run(&["nodes", "remove", id]).ok();
+                swarm.run(&["nodes", "remove", id]).fails(0, "waiting for");
             }
         });
         let replaced = replacing.join();
@@ -158,6 +158,7 @@ fn without_a_majority_available_reads_are_stale_and_appends_are_deferred() {
     );
     assert_eq!(available(&["stat", "/log"], "").json()["stale"], true);
     assert_eq!(available(&["ls"], "").json()[0]["stale"], true);
+    available(&["ls", "/empty/"], "").fails(0, "stale");
     let read = available(&["cat", "/log"], "");
     assert!(read.stderr.contains("stale") && read.ok() == "a\n");
     swarm.restart();
@@ -198,6 +199,10 @@ fn a_lost_range_is_named_and_skipped_and_only_force_removes_its_node() {
             && String::from_utf8_lossy(&fsck.stdout)
                 .contains(&format!("/cheap, {first_loss}: lost"))
     );
+    let mut unread = Background(swarm.command(&["fsck"]).spawn().unwrap());
+    drop(unread.0.stdout.take());
+    eventually("fsck has ended", || unread.0.try_wait().unwrap().is_some());
+    assert_eq!(unread.0.wait().unwrap().code(), Some(1), "a closed pipe hides no damage");
     let rest: Vec<_> = kept.into_iter().flat_map(|range| bytes[range].to_vec()).collect();
     assert!(swarm.run(&["cat", "/cheap", "--skip-lost"]).bytes() == rest);
 }
