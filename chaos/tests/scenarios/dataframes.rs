@@ -238,6 +238,67 @@ async fn statements_larger_than_a_keeper_takes_land_whole_and_their_space_comes_
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_compaction_that_fails_leaves_no_segment() -> Result<()> {
+    let swarm = Peers::start(1, &[]).await?;
+    let peer = &swarm.nodes[0];
+    // The default leaves the label no room for a segment's first key.
+    let script = format!(
+        "CREATE TABLE t (k VARCHAR PRIMARY KEY, v VARCHAR DEFAULT '{}'); INSERT INTO t VALUES ('{}', 'v')",
+        "v".repeat((768 << 10) - 1000),
+        "k".repeat(1000)
+    );
+    rows(peer, &script).await?;
+    let error = refusal(peer, "COMPACT t").await;
+    assert!(error.contains("label is at most"), "{error}");
+    assert_eq!(files_in(peer, "/.dunlin/segments").await?, 0);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_name_after_with_hides_a_table_only_once_it_is_defined() -> Result<()> {
+    let swarm = Peers::start(1, &[]).await?;
+    let peer = &swarm.nodes[0];
+    rows(peer, "CREATE TABLE t (n BIGINT PRIMARY KEY); INSERT INTO t VALUES (1)").await?;
+    let own =
+        "WITH t AS (SELECT n + 1 AS n FROM t), u AS (SELECT n * 10 AS n FROM t) SELECT n FROM u";
+    assert_eq!(rows(peer, own).await?, "20");
+    let later = "WITH u AS (SELECT n FROM t), t AS (SELECT 5 AS m) SELECT n, m FROM u, t";
+    assert_eq!(rows(peer, later).await?, "1,5");
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_scripts_own_function_wins_over_one_that_is_built_in() -> Result<()> {
+    let swarm = Peers::start(1, &[]).await?;
+    let peer = &swarm.nodes[0];
+    peer.files().put("/a.txt", "abc\n").await?;
+    let script = "#LUA
+        function LineExtractor(line, emit) emit({line = line:upper()}) end
+        function CsvOutputter(row) return row.line .. '!' end
+        #ENDLUA
+        CREATE DATASET loud (line VARCHAR) FROM '/a.txt' USING LineExtractor;
+        FROM loud; OUTPUT TO '/b.txt' USING CsvOutputter";
+    peer.run(script).await?.wait().await?;
+    assert_eq!(peer.files().read("/b.txt").await?, "ABC!\n");
+    assert_eq!(rows(peer, "FROM loud").await?, "ABC");
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_query_with_a_prefix_is_replaced_by_the_statement_that_made_it() -> Result<()> {
+    let swarm = Peers::start(1, &[]).await?;
+    let peer = &swarm.nodes[0];
+    let create = |prefix: &str| {
+        format!("CREATE OR REPLACE QUERY q WITH (prefix = '{prefix}') AS SELECT n FROM s")
+    };
+    rows(peer, &format!("CREATE STREAM s (n BIGINT) TIME n; {}", create("/a"))).await?;
+    rows(peer, &create("/a")).await?;
+    let error = refusal(peer, &create("/b")).await;
+    assert!(error.contains("keeps its prefix"), "{error}");
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn statements_take_effect_in_their_order() -> Result<()> {
     let swarm = Peers::start(1, &[]).await?;
     let peer = &swarm.nodes[0];

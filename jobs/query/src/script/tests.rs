@@ -45,6 +45,25 @@ fn a_shell_waits_for_a_semicolon_outside_quotes_comments_and_lua() {
 }
 
 #[test]
+fn quotes_and_comments_end_where_the_tokenizer_ends_them() {
+    for value in ["$$it's #LUA$$", "$a$ $$ #LUA $a$", r"E'\' '' #LUA'", "/* /* */ ' */ 1", "a$$b"] {
+        let script = format!("SELECT {value}; #LUA x = 1 #ENDLUA");
+        let Outline { lua, statements, .. } = Text::new(&script, None).outline().unwrap();
+        assert_eq!((lua.len(), statements.len()), (1, 1), "{script}");
+        assert!(is_complete(&script), "{script}");
+    }
+    assert!(is_complete("SELECT $1, $2;") && !is_complete("SELECT $$;"));
+}
+
+#[test]
+fn a_copy_is_judged_by_the_word_after_its_source_however_long_that_is() {
+    let role = |script: &str| Role::of(&Text::new(script, None).outline().unwrap().statements[0]);
+    let copy = "COPY 'a.csv' USING CsvExtractor(header = true, to = 'x')";
+    assert_eq!(role(&format!("{copy} INTO t")), Role::Definition);
+    assert_eq!(role(&format!("{copy} TO 'b.csv'")), Role::Output);
+}
+
+#[test]
 fn a_typo_is_shown_with_its_line_and_a_caret() {
     assert_eq!(
         mistake("SELECT query\r\n\tFROM \"a\" USING LogExtractor\r\n\tGROUP query;"),
