@@ -4,12 +4,12 @@ use anyhow::Result;
 use async_trait::async_trait;
 use dunlin_chaos::{Moment, Peer, Setup, Shuffles, Swarm, simulate_with};
 use dunlin_dag::{
-    Context, Failure, Graph, Job, JobId, Product, Program, Report, Stage, State, Vertex,
+    Context, Failure, Graph, Job, JobId, Output, Product, Program, Report, Stage, State, Vertex,
     VertexState,
 };
-use dunlin_placement::Error;
+use dunlin_placement::{Attributes, Condition, Error, FilePath, Grant};
 use futures::{StreamExt, TryStreamExt};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{SECOND, brisk};
 
@@ -319,6 +319,36 @@ fn a_vertex_that_always_fails_ends_the_job_with_its_own_error() {
         assert_eq!(failure.to_string(), "out of sorts");
         let vertex = &dunlin_dag::inspect(&swarm.store, JOB).await?.stages[0].vertices[0];
         assert_eq!((vertex.state, vertex.attempts), (VertexState::Failed, 3));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_job_whose_output_can_never_be_written_fails() {
+    simulate_with(&setup(3), async |swarm| {
+        let (mut graph, path) = (dozing(0, 1), "/out".parse::<FilePath>()?);
+        let (intent, _) = swarm.files().intend(&path).await?;
+        let label = vec![0; 769 << 10].into();
+        graph.outputs.push(Output { label, ..Output::new(path, intent, Vec::new()) });
+        let job = Job::submit(&swarm.store, JOB, graph).await?;
+        let failure = timeout(20 * SECOND, job.wait(|_| {})).await?.unwrap_err();
+        assert!(failure.to_string().contains("label is at most"), "{failure}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_report_that_cannot_be_read_does_not_hide_the_other_jobs() {
+    simulate_with(&setup(3), async |swarm| {
+        let graph = Graph { is_detached: true, ..dozing(0, 1) };
+        let job = Job::submit(&swarm.store, JOB, graph).await?;
+        timeout(20 * SECOND, job.wait(|_| {})).await??;
+        let path: FilePath = format!("/.dunlin/jobs/{}", JobId(8)).parse()?;
+        let ended = Attributes { ttl: Some(3600 * SECOND), ..Attributes::default() };
+        let garbled = swarm.files().payload(&path, b"no report", ended).await?;
+        swarm.files().put(&path, garbled, Condition::IfAbsent).await?;
+        let listed = dunlin_dag::list(&swarm.store, 10, &Grant::default()).await?;
+        assert_eq!(Vec::from_iter(listed.iter().map(|report| report.id)), [JOB]);
         Ok(())
     });
 }

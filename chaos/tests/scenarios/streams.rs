@@ -446,6 +446,32 @@ async fn a_line_that_is_too_long_for_an_event_does_not_stop_its_file() -> Result
     .await
 }
 
+/// The keys that a stream has of a file, once it has that of the last line, which is 9.
+async fn keys_followed_in(text: String) -> Result<String> {
+    let swarm = Peers::start(1, &[]).await?;
+    let (peer, keys) = (&swarm.nodes[0], "SELECT n FROM notes ORDER BY n");
+    rows(peer, "CREATE STREAM notes (n BIGINT, text VARCHAR) TIME n KEY n FROM '/notes.jsonl'")
+        .await?;
+    peer.files().put("/notes.jsonl", text + "{\"n\":9}\n").await?;
+    eventually("the file was read", async || Ok(rows(peer, keys).await?.ends_with('9'))).await?;
+    rows(peer, keys).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_long_line_is_kept_though_many_short_ones_follow_it() -> Result<()> {
+    let long = json!({ "n": 2, "text": "x".repeat(700 << 10) });
+    let text = format!("{{\"n\":1}}\n{long}\n{}", "{\"n\":3}\n".repeat(80_000));
+    assert_eq!(keys_followed_in(text).await?, "1;2;3;9");
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_end_of_a_line_that_is_too_long_is_no_event() -> Result<()> {
+    let text = format!("{{\"n\":1}}\n{}{{\"n\":2}}\n", " ".repeat(1400 << 10));
+    assert_eq!(keys_followed_in(text).await?, "1;9");
+    Ok(())
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn small_deletes_may_take_away_more_than_one_record_holds() -> Result<()> {
     let swarm = Peers::start(1, &[]).await?;

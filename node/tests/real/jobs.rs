@@ -96,6 +96,27 @@ fn ctrl_c_cancels_a_job_and_frees_its_channels() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_stage_runs_on_the_one_node_of_five_that_has_its_program() {
+    let folder = tempfile::tempdir().unwrap();
+    let node = |number: usize| Peer::builder().dir(folder.path().join(number.to_string()));
+    let greet = async |vertex: Vertex| {
+        vertex.send(b"hello").await?;
+        Ok(())
+    };
+    let founder = node(0).init().program("greet", greet).start().await.unwrap();
+    let join = |number| node(number).join(founder.address()).secret(founder.secret()).start();
+    let _others = futures::future::try_join_all((1..5).map(join)).await.unwrap();
+
+    let mut graph = Graph::new("greetings");
+    let greetings = graph.add(Stage::new("greet").vertices(40).result());
+    let job = founder.run_graph(&graph).await.unwrap();
+    let ended = tokio::time::timeout(std::time::Duration::from_secs(60), job.wait());
+    let answer = ended.await.unwrap().unwrap();
+    let messages: Vec<_> = answer.messages(greetings).try_collect().await.unwrap();
+    assert_eq!(messages.len(), 40);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_graph_of_rust_programs_has_every_kind_of_edge_and_outlives_a_panic() {
     static RUNS: AtomicUsize = AtomicUsize::new(0);
     let folder = tempfile::tempdir().unwrap();

@@ -295,3 +295,15 @@ impl Header {
         Err(garbled())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_header_may_have_more_of_its_own_than_the_codec_decodes_at_once() {
+        let header = Header { rows: 3, own: vec![7; 65 << 20].into(), ..Header::default() };
+        let records = Record::decode_all(&Record::encode(&[], &[], &header).into(), 0).unwrap();
+        assert!(records.len() == 1 && records[0].header == header);
+    }
+}
