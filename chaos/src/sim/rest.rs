@@ -10,13 +10,16 @@ use crate::{Violation, check::check_rest, history::Rest};
 
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 const LOOKS: usize = 100;
+/// Garbage goes in several steps of `gc_after` each. Beyond this, they may outlast the looks.
+const MAX_GC_AFTER: Duration = Duration::from_secs(60);
 /// How many nodes keep a head.
 const HOMES: usize = 5;
 
 impl Swarm {
     /// Waits until the nodes that are up have full copies, equal catalogs and no garbage.
     ///
-    /// It gives up after 500 s, so where files are removed or replaced, `gc_after` must be far less.
+    /// It gives up after 500 s. So garbage counts only if `gc_after` is a minute or less, and by
+    /// default that is an hour.
     pub async fn come_to_rest(&self) -> Result<(), Violation> {
         check_rest(&self.rest().await).next().map_or(Ok(()), Err)
     }
@@ -38,6 +41,7 @@ impl Swarm {
         self.settle().await?;
         let (members, amiss) = (self.members(), |detail| Rest { detail, ..Rest::default() });
         let (store, catalog) = (self.via(members[0]).store, self.catalog(members[0]));
+        let minds_garbage = store.ring().settings.gc_after <= MAX_GC_AFTER;
         let status = store.status().await?;
         let work: Vec<_> = status.nodes.iter().map(|node| node.work).collect();
 
@@ -64,7 +68,8 @@ impl Swarm {
         let heads: usize = members.iter().map(|node| self.heads(*node)).sum();
         let are_all_up = members.len() == status.nodes.len();
         let surplus = heads.abs_diff(files * members.len().min(HOMES)) * usize::from(are_all_up);
-        if let garbage @ 1.. = (catalog.len().abs_diff(files) + surplus) as u64 {
+        let garbage = (catalog.len().abs_diff(files) + surplus) as u64;
+        if minds_garbage && garbage > 0 {
             let paths: Vec<_> = catalog.iter().map(|(path, _)| path).collect();
             let detail = format!("{files} files have {heads} heads, and the catalog has {paths:?}");
             return Ok(Rest { garbage, ..amiss(detail) });
@@ -74,6 +79,7 @@ impl Swarm {
             let audit = store.audit(depth, None).await?;
             let held: u64 = work.iter().map(|work| work.extents + work.damaged).sum();
             let misplaced: u64 = work.iter().map(|work| work.backlog.misplaced).sum();
+            let garbage = held.abs_diff(audit.copies) + misplaced;
             if !audit.problems.is_empty() {
                 let unrepaired = audit.under_replicated + audit.corrupt;
                 return Ok(Rest {
@@ -81,7 +87,7 @@ impl Swarm {
                     unrepaired,
                     ..amiss(format!("{:?}", audit.problems))
                 });
-            } else if let garbage @ 1.. = held.abs_diff(audit.copies) + misplaced {
+            } else if minds_garbage && garbage > 0 {
                 let detail =
                     format!("{held} copies are held, and {} needed: {work:?}", audit.copies);
                 return Ok(Rest { garbage, ..amiss(detail) });
