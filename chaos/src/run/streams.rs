@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use dunlin::{Peer, PushOptions, Pusher, Since, WatchOptions};
 use futures::future::{join_all, try_join_all};
 use serde_json::{Value, json};
@@ -219,14 +219,17 @@ impl<'a> Feeds<'a> {
             let query = watcher.split(' ').next().unwrap_or_default();
             let catch_up = async || {
                 let health = ask(&format!("SELECT state, backlog, tentative, position, error FROM catalog.queries WHERE name = '{query}'")).await?.concat();
+                let [state, backlog, tentative, position, ..] = &health[..] else {
+                    bail!("the catalog does not list {query}");
+                };
                 ensure!(
-                    health[..3] == ["running", "0", "false"],
+                    state == "running" && backlog == "0" && tentative == "false",
                     "{query} is {}",
                     health.join(" ")
                 );
                 self.watch(number, WATCH_LASTS / 6).await?;
                 ensure!(
-                    self.positions[number].get() >= health[3].parse()?,
+                    self.positions[number].get() >= position.parse::<u64>()?,
                     "its watcher is behind"
                 );
                 Ok(())

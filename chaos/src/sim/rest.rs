@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
 use dunlin_placement::{Depth, NodeState};
 use futures::StreamExt;
 
@@ -40,7 +41,8 @@ impl Swarm {
     async fn look(&self) -> anyhow::Result<Rest> {
         self.settle().await?;
         let (members, amiss) = (self.members(), |detail| Rest { detail, ..Rest::default() });
-        let (store, catalog) = (self.via(members[0]).store, self.catalog(members[0]));
+        let first = *members.first().context("no node is up")?;
+        let (store, catalog) = (self.via(first).store, self.catalog(first));
         let minds_garbage = store.ring().settings.gc_after <= MAX_GC_AFTER;
         let status = store.status().await?;
         let work: Vec<_> = status.nodes.iter().map(|node| node.work).collect();

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use dunlin_dag::{Programs, Resources};
 use dunlin_gossip::{
     Address, Env, NodeId, Router, Rpc, Supervisor,
@@ -131,6 +131,7 @@ fn address(name: &str, number: usize) -> Address {
 impl Swarm {
     #[doc(hidden)]
     pub async fn found(seed: u64, setup: Setup) -> anyhow::Result<Self> {
+        ensure!(setup.nodes > 0 && setup.zones > 0, "a swarm needs at least one node and one zone");
         let dice = Dice::new(seed);
         let swarm = Self {
             network: SimNetwork::new(dice.clone()),
