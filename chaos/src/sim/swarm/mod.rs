@@ -39,7 +39,8 @@ pub struct Setup {
     pub nodes: usize,
     /// Node `n` is in zone `n % zones`.
     pub zones: usize,
-    /// The defaults of a real swarm, until they are changed.
+    /// Its type is internal. Programs use [`Setup::set`].
+    #[doc(hidden)]
     pub settings: Settings,
     #[doc(hidden)]
     pub programs: Programs,
@@ -52,7 +53,7 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// So many nodes in one zone.
+    /// So many nodes in one zone, with the default settings of a real swarm.
     pub fn new(nodes: usize) -> Self {
         Self {
             nodes,
@@ -62,6 +63,24 @@ impl Setup {
             max_jobs: 8,
             disks_ignore_syncs: false,
         }
+    }
+
+    /// Changes a setting of the whole swarm, by the name and text that `dunlin settings set` takes.
+    ///
+    /// ```
+    /// use dunlin_chaos::{Setup, simulate_with};
+    ///
+    /// assert!(Setup::new(3).set("gc_after", "soon").is_err());
+    /// simulate_with(&Setup::new(3).set("gc_after", "5s")?, async |swarm| {
+    ///     swarm.library.files().put("/a", "old").await?;
+    ///     swarm.library.files().put("/a", "new").await?;
+    ///     Ok(swarm.come_to_rest().await?)
+    /// });
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn set(mut self, name: &str, value: &str) -> anyhow::Result<Self> {
+        self.settings.set(name, value)?;
+        Ok(self)
     }
 }
 
