@@ -2,7 +2,7 @@
 //!
 //! It is saved as JSON lines. Each is an object with one key, which names its type: `heading`
 //! first, then `call`, `fault`, `job`, `banking`, `streaming`, `gauge` and `mishap`, and `rest`. Only
-//! `streaming` lines must keep their order.
+//! `streaming` lines must keep their order. The heading has the number of the `format`.
 
 mod bank;
 mod call;
@@ -19,6 +19,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 pub(crate) use self::recorder::{Lasting, Recorder};
 pub use self::{
@@ -28,6 +29,9 @@ pub use self::{
     facts::{Ending, Fault, Gauge, Heading, Job, Rest},
     streams::Streaming,
 };
+
+/// Raised whenever a saved history would be misread.
+const FORMAT: u64 = 1;
 
 /// Microseconds since the run began. No two things are recorded at the same one.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -93,8 +97,14 @@ impl History {
     }
 
     pub fn write(&self, mut to: impl Write) -> std::io::Result<()> {
-        let lines = std::iter::once(Line::Heading(self.heading.clone()))
-            .chain(self.faults.iter().cloned().map(Line::Fault))
+        let mut first = serde_json::to_value(Line::Heading(self.heading.clone()))?;
+        first["heading"]["format"] = json!(FORMAT);
+        writeln!(to, "{first}")?;
+        let lines = self
+            .faults
+            .iter()
+            .cloned()
+            .map(Line::Fault)
             .chain(self.calls.iter().cloned().map(Line::Call))
             .chain(self.jobs.iter().cloned().map(Line::Job))
             .chain(self.bank.iter().cloned().map(Line::Banking))
@@ -114,14 +124,25 @@ impl History {
         for (number, line) in from.lines().enumerate() {
             let add = || match (line?.trim_start_matches('\u{feff}').trim(), &mut history) {
                 ("", _) => Ok(()),
-                (line, history) => Self::add(history, serde_json::from_str(line)?),
+                (line, history) => Self::add(history, line),
             };
             add().with_context(|| format!("line {}", number + 1))?;
         }
         history.context("it is empty")
     }
 
-    fn add(history: &mut Option<Self>, line: Line) -> Result<()> {
+    fn add(history: &mut Option<Self>, line: &str) -> Result<()> {
+        // First, since the rest of another format's heading may not parse.
+        if history.is_none() {
+            let first: Value = serde_json::from_str(line)?;
+            if let Some(format) = first["heading"].get("format") {
+                ensure!(
+                    format.as_u64() == Some(FORMAT),
+                    "it has format {format}, and this dunlin-chaos reads format {FORMAT}; use the release that wrote it"
+                );
+            }
+        }
+        let line: Line = serde_json::from_str(line)?;
         if let Line::Call(Call { began, ended, .. })
         | Line::Fault(Fault { began, ended, .. })
         | Line::Banking(Banking { began, ended, .. })
