@@ -5,6 +5,7 @@ use std::{
     io::{self, Read, Write},
     net::{TcpListener, TcpStream},
     os::unix::fs::FileExt,
+    sync::OnceLock,
     thread,
     time::{Duration, Instant},
 };
@@ -22,6 +23,10 @@ const EXCHANGES: usize = 2000;
 const QUIET_SHARE: f64 = 0.08;
 const LOOK_FOR: Duration = Duration::from_millis(250);
 const MAX_LOOKS: usize = 40;
+const BACKGROUND_LOOKS: usize = 4;
+
+/// Set if the machine was busy before the benchmark began.
+static BACKGROUND_SHARE: OnceLock<f64> = OnceLock::new();
 
 /// Bytes that do not compress, and that differ for each seed, since some stores keep equal blocks once.
 pub fn noise(seed: usize, length: usize) -> Vec<u8> {
@@ -107,14 +112,33 @@ fn ticks() -> Option<(u64, u64)> {
     Some((all - ticks.get(3)?, all))
 }
 
+/// The share of the cores that is at work during the next moment.
+async fn busy_share() -> Option<f64> {
+    let (busy_before, all_before) = ticks()?;
+    tokio::time::sleep(LOOK_FOR).await;
+    let (busy, all) = ticks()?;
+    Some(busy.saturating_sub(busy_before) as f64 / all.saturating_sub(all_before).max(1) as f64)
+}
+
+/// Notes what other programs take, which no waiting would end. No system may be running yet.
+pub async fn note_background() {
+    let mut least = 1.0_f64;
+    for _ in 0..BACKGROUND_LOOKS {
+        least = least.min(busy_share().await.unwrap_or(0.0));
+        if least <= QUIET_SHARE {
+            return;
+        }
+    }
+    eprintln!("warning: other programs keep {:.0}% of the cores busy", 100.0 * least);
+    BACKGROUND_SHARE.set(least).ok();
+}
+
 /// Waits until the machine is quiet, so that no system pays for what another does behind its answers.
 pub async fn settle() {
     rustix::fs::sync();
+    let quiet = QUIET_SHARE + BACKGROUND_SHARE.get().copied().unwrap_or(0.0);
     for _ in 0..MAX_LOOKS {
-        let before = ticks();
-        tokio::time::sleep(LOOK_FOR).await;
-        let Some(((busy_before, all_before), (busy, all))) = before.zip(ticks()) else { return };
-        if busy.saturating_sub(busy_before) as f64 <= QUIET_SHARE * (all - all_before) as f64 {
+        if busy_share().await.is_none_or(|share| share <= quiet) {
             return;
         }
     }

@@ -107,6 +107,7 @@ pub enum Bench {
 
 pub async fn run(plan: &Plan) -> Result<Figures> {
     plan.check()?;
+    machine::note_background().await;
     let (binary, count) = (plan.binary()?, |usual| plan.count.map_or(usual, usize::from));
     let objects = async |load| objects::measure(plan, load).await.map(|(it, _)| it.into());
     #[cfg(feature = "query")]
