@@ -49,31 +49,34 @@ fn wait_until(condition: impl Fn() -> bool) {
 fn a_run_with_every_fault_passes_and_its_history_fails_once_it_is_falsified() {
     let _alone = MACHINE.lock().unwrap_or_else(PoisonError::into_inner);
     let folder = tempfile::tempdir().unwrap();
-    let run = |args| chaos(folder.path(), args).output().unwrap();
-    let ran = json(run("run --duration 40s --seed 1 --report out --json"), 0);
-    assert!(ran["operations"].as_u64() > Some(100) && ran["faults"].as_u64() >= Some(3), "{ran}");
+    let run = |args: &str| chaos(folder.path(), args).output().unwrap();
+    let is_append = |line: &&str| {
+        line.contains(r#"/log","request":{"append""#)
+            && line.contains(r#"null]},"answer":{"written""#)
+    };
+    // Every run must pass. A busy machine gets less done, and so goes on to a longer one.
+    let thorough = [40, 80, 160].into_iter().find_map(|seconds| {
+        let ran = json(run(&format!("run --duration {seconds}s --seed 1 --report out --json")), 0);
+        let history = fs::read_to_string(folder.path().join("out/history.jsonl")).unwrap();
+        let [bankings, shown] =
+            [r#"{"banking":"#, r#"{"shown":"#].map(|it| history.matches(it).count());
+        println!("{seconds} s: {ran}, {bankings} transactions, {shown} events shown");
+        let is_thorough = ran["operations"].as_u64() > Some(100)
+            && ran["faults"].as_u64() >= Some(3)
+            && bankings >= 10
+            && shown >= 30
+            && history.lines().any(|line| is_append(&line));
+        is_thorough.then_some((ran, history))
+    });
+    let (ran, history) = thorough.expect("even the longest run has hardly tested anything");
+    assert!(history.contains(r#"{"streaming":{"end":"#));
     assert_eq!((nodes_in(folder.path()), fs::read_dir(&folder).unwrap().count()), (0, 1));
     assert!(
         fs::read_to_string(folder.path().join("out/report.html")).unwrap().contains("--seed 1")
     );
     assert_eq!(json(run("check out --json"), 0), ran);
 
-    let history = fs::read_to_string(folder.path().join("out/history.jsonl")).unwrap();
-    assert!(
-        history.matches(r#"{"banking":"#).count() >= 10,
-        "transactions have hardly been tested"
-    );
-    assert!(
-        history.matches(r#"{"shown":"#).count() >= 30
-            && history.contains(r#"{"streaming":{"end":"#),
-        "streams have hardly been tested"
-    );
-
     // As if an acknowledged append had never been made.
-    let is_append = |line: &&str| {
-        line.contains(r#"/log","request":{"append""#)
-            && line.contains(r#"null]},"answer":{"written""#)
-    };
     let falsified = history.replace(history.lines().find(is_append).unwrap(), "");
     fs::write(folder.path().join("falsified"), falsified).unwrap();
     let violations = &json(run("check falsified --json"), 1)["violations"];
@@ -90,6 +93,7 @@ fn the_benchmark_of_dataframes_gets_right_answers() {
 
 #[test]
 fn a_run_that_is_interrupted_or_killed_leaves_no_node_behind() {
+    let _alone = MACHINE.lock().unwrap_or_else(PoisonError::into_inner);
     for signal in [Signal::INT, Signal::KILL] {
         let folder = tempfile::tempdir().unwrap();
         let run =
@@ -108,6 +112,7 @@ fn a_run_that_is_interrupted_or_killed_leaves_no_node_behind() {
 
 #[test]
 fn a_benchmark_that_is_interrupted_leaves_no_node_behind() {
+    let _alone = MACHINE.lock().unwrap_or_else(PoisonError::into_inner);
     for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
         let folder = tempfile::tempdir().unwrap();
         let bench = chaos(folder.path(), "bench idle --count 300 --alone").spawn().unwrap();

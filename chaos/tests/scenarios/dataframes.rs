@@ -169,21 +169,28 @@ async fn rivals_lose_no_update_and_make_no_write_skew() -> Result<()> {
     assert_eq!(rows(peer, "SELECT sum(balance), max(id) FROM accounts").await?, "120,6");
 
     // One that always loses gives up, and has changed nothing.
-    let hasty = Peer::builder()
-        .join(peer.address())
-        .secret(peer.secret())
-        .timeout(Duration::from_secs(2))
-        .start()
-        .await?;
-    let overtaken = async |own: &mut dunlin::Transaction| {
-        own.get::<Account>(0).await?;
-        peer.dataframe("accounts").put(&Account { id: 0, balance: 5, tags: None }).await?;
-        own.delete(1)
+    let lose = async |seconds: u64| -> dunlin::Result<()> {
+        let hasty = Peer::builder()
+            .join(peer.address())
+            .secret(peer.secret())
+            .timeout(Duration::from_secs(seconds))
+            .start()
+            .await?;
+        let overtaken = async |own: &mut dunlin::Transaction| {
+            own.get::<Account>(0).await?;
+            peer.dataframe("accounts").put(&Account { id: 0, balance: 5, tags: None }).await?;
+            own.delete(1)
+        };
+        hasty.dataframe("accounts").transact(overtaken).await
     };
-    assert_eq!(
-        hasty.dataframe("accounts").transact(overtaken).await.unwrap_err().kind(),
-        ErrorKind::ConditionFailed
-    );
+    // The timeout bounds each call too, and on a busy machine one of those may run out first.
+    let mut error = lose(2).await.unwrap_err();
+    for seconds in [8, 32] {
+        if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Unknown) {
+            error = lose(seconds).await.unwrap_err();
+        }
+    }
+    assert_eq!(error.kind(), ErrorKind::ConditionFailed, "{error}");
     assert_eq!(rows(peer, "SELECT count(*) FROM accounts").await?, "7");
     Ok(())
 }

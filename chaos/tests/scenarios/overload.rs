@@ -10,7 +10,7 @@ use crate::{
     SECOND,
     dataframes::{eventually, refusal},
     sql::rows,
-    streams::{result, settled},
+    streams::{in_time, result, settled},
 };
 
 const READINGS: &str = "CREATE STREAM readings (n BIGINT, v BIGINT, note VARCHAR) TIME n KEY n";
@@ -141,7 +141,8 @@ async fn a_fragment_moves_to_where_there_is_room_and_each_event_comes_out_once()
     assert_as_a_batch(peer, "costly", sql).await?;
     let counts = "SELECT q.position - s.position FROM catalog.queries q, catalog.streams s";
     assert_eq!(rows(peer, counts).await?, "0");
-    let first = peer.stream("costly").watch(WatchOptions::default()).await?.next().await?;
+    let mut watch = peer.stream("costly").watch(WatchOptions::default()).await?;
+    let first = in_time(watch.next()).await??;
     assert!(!first.is_tentative && !explanation(peer, "costly").await?.contains("shed"));
     Ok(())
 }

@@ -166,8 +166,10 @@ async fn check(peer: &Peer, queries: &[&'static str]) -> Result<()> {
         for options in [WatchOptions::default(), WatchOptions::default().undo()] {
             let (mut watch, mut replica) =
                 (peer.stream(&name).watch(options).await?, Replica::default());
+            let deadline = tokio::time::Instant::now() + 120 * crate::SECOND;
             // What ends the book may be shown to the other kind of watcher only.
             while watch.position() < end {
+                ensure!(tokio::time::Instant::now() < deadline, "{sql}: its watcher is stuck");
                 if let Ok(event) = tokio::time::timeout(crate::SECOND / 10, watch.next()).await {
                     replica.apply(&event?.row()?).context(*sql)?;
                 }

@@ -51,11 +51,16 @@ async fn counts_from(peer: &Peer, source: &str, events: &[(i64, i64)]) -> Result
         .map(drop)?)
 }
 
+/// Fails where a watch would wait for ever.
+pub async fn in_time<T>(wait: impl Future<Output = T>) -> Result<T> {
+    Ok(tokio::time::timeout(120 * crate::SECOND, wait).await?)
+}
+
 /// The next events, each as its kind and its values, with `?` if it is tentative.
 async fn next(watch: &mut Watch, count: usize) -> Result<String> {
     let mut shown = Vec::new();
     for _ in 0..count {
-        let event = tokio::time::timeout(120 * crate::SECOND, watch.next()).await??;
+        let event = in_time(watch.next()).await??;
         let row: std::collections::BTreeMap<String, Value> = event.row()?;
         let values =
             row.iter().filter(|(name, _)| !name.starts_with('_')).map(|(_, it)| format!(" {it}"));
@@ -311,7 +316,7 @@ async fn events_expire_and_their_space_comes_back_but_not_for_one_wrong_date() -
     let (mut watch, mut replica) =
         (peer.stream("counts").watch(WatchOptions::default()).await?, Replica::default());
     while replica.rows().len() < 103 {
-        replica.apply(&watch.next().await?.row()?)?;
+        replica.apply(&in_time(watch.next()).await??.row()?)?;
     }
     let log = format!(
         "/.dunlin/streams/counts/{}/log",
@@ -323,7 +328,7 @@ async fn events_expire_and_their_space_comes_back_but_not_for_one_wrong_date() -
     })
     .await?;
     rows(peer, "DROP QUERY kept; DROP QUERY ever; DROP QUERY new; DROP STREAM counts").await?;
-    assert_eq!(watch.next().await.map(drop).unwrap_err().kind(), ErrorKind::NotFound);
+    assert_eq!(in_time(watch.next()).await?.map(drop).unwrap_err().kind(), ErrorKind::NotFound);
     eventually("their files were gone", async || Ok(files_in(peer, "/.dunlin/streams").await? == 0))
         .await
 }
@@ -399,7 +404,7 @@ async fn a_dataframe_is_followed_through_changes_that_leave_no_log() -> Result<(
         .stream("rates")
         .watch(WatchOptions::default().since(Since::Position(position)))
         .await?;
-    assert_eq!(watch.next().await?.kind, EventKind::Delete);
+    assert_eq!(in_time(watch.next()).await??.kind, EventKind::Delete);
     assert!(next(&mut watch, 8).await?.ends_with("Delete 1 8999"));
     Ok(())
 }

@@ -89,8 +89,11 @@ fn a_pipe_and_a_watcher_go_on_while_each_node_in_turn_is_killed() {
     swarm.sql("CREATE STREAM s (n BIGINT) TIME n; CREATE QUERY q AS SELECT n, COUNT(*) AS times FROM s GROUP BY n").ok();
     let [mut pusher, mut watcher] = [["stream", "push", "s"], ["stream", "watch", "q"]]
         .map(|it| Background(swarm.command(&it).spawn().unwrap()));
-    let (mut pipe, mut shown) =
+    let (mut pipe, mut lines) =
         (pusher.0.stdin.take().unwrap(), BufReader::new(watcher.0.stdout.take().unwrap()).lines());
+    // A read from a pipe has no deadline. The thread ends with the watcher.
+    let (sender, shown) = std::sync::mpsc::channel::<String>();
+    std::thread::spawn(move || lines.try_for_each(|line| sender.send(line.ok()?).ok()));
     let mut seen = Vec::new();
     for node in 0..3 {
         for n in 20 * node..20 * (node + 1) {
@@ -99,12 +102,14 @@ fn a_pipe_and_a_watcher_go_on_while_each_node_in_turn_is_killed() {
                 swarm.kill([node]);
             }
         }
-        seen.extend(
-            shown.by_ref().take(20).map(|it| serde_json::from_str::<Value>(&it.unwrap()).unwrap()),
-        );
+        eventually("the watcher has shown them", || {
+            seen.extend(shown.try_iter().map(|it| serde_json::from_str::<Value>(&it).unwrap()));
+            seen.len() >= 20 * (node + 1)
+        });
         swarm.restart();
     }
     drop(pipe);
+    eventually("the pusher has ended", || pusher.0.try_wait().unwrap().is_some());
     assert!(pusher.0.wait().unwrap().success());
     assert!(seen.iter().zip(1..).all(|(it, position)| it["_position"] == position
         && it["_kind"] == "insert"

@@ -66,8 +66,10 @@ fn lua_that_goes_wrong_fails_its_job_with_its_line_and_row_and_leaves_the_nodes_
         ("emit({n = 1.5})", "line 4: in column `n`, `1.5e0` is no long"),
         ("error(tostring(io or os or require or loadstring or getfenv or debug))", "line 4: nil"),
     ] {
+        // The others must not meet the clock first, however busy the machine is.
+        let timeout = if cause.contains("200ms") { "200ms" } else { "1m" };
         let script = format!(
-            "PROCESS 'n.csv' USING f(timeout = '200ms', memory = '8MiB');\n#LUA\nfunction f(row, emit) if row.n == 1234 then\n{body} end end #ENDLUA"
+            "PROCESS 'n.csv' USING f(timeout = '{timeout}', memory = '8MiB');\n#LUA\nfunction f(row, emit) if row.n == 1234 then\n{body} end end #ENDLUA"
         );
         swarm.sql(&script).fails(1, cause);
     }
@@ -102,8 +104,11 @@ fn a_program_is_a_vertex_and_one_that_crashes_or_hangs_fails_its_job_and_is_ende
         .sql("PROCESS 'n.csv' USING PROGRAM('cat', format = 'arrow') PRODUCE n:timestamp")
         .fails(1, "`n` is a number");
     let pids = swarm.path("pids");
-    totals(&format!("'sleep 600 & echo $! >> {}; wait', timeout = '500ms'", pids.display()))
-        .fails(1, "neither read nor written");
+    eventually("it has had a child before its time ran out", || {
+        totals(&format!("'sleep 600 & echo $! >> {}; wait', timeout = '500ms'", pids.display()))
+            .fails(1, "neither read nor written");
+        pids.exists()
+    });
     let is_alive = |pid: &str| {
         std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it.starts_with(b"sleep"))
     };
