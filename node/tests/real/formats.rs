@@ -1,4 +1,4 @@
-//! Files as people have them. F1 is among the tests of `dunlin-query`, as is F6.
+//! Files as people have them.
 
 use std::{fs, io::Write};
 
@@ -134,7 +134,6 @@ fn a_table_saved_in_any_ordinary_way_gives_the_same_rows() {
 fn many_files_make_one_table_and_no_header_becomes_a_row() {
     let swarm = Swarm::up(1, &[]);
     let (first, second) = ("a,b\n1,x\n", "a,b\n2,y\n");
-    // F2 to F5.
     for (path, bytes) in [
         ("two/1.csv", first.into()),
         ("two/2.csv", second.into()),
@@ -156,14 +155,12 @@ fn many_files_make_one_table_and_no_header_becomes_a_row() {
     }
     swarm.put("cut.csv.gz", [gzip(first), gzip("2,y\n")[..15].into()].concat());
     swarm.sql("FROM 'cut.csv.gz'").fails(1, "/cut.csv.gz: it is cut short");
-    // F9.
     swarm.put("wide.csv", "a,b\n1,2,3\n4,5,6\n");
     swarm.sql("FROM 'wide.csv'").fails(1, "/wide.csv, line 2: it has 3 cells");
     swarm.put("narrow.csv", "name\nBob\nSmith, J\n");
     swarm.sql("FROM 'narrow.csv'").fails(1, "/narrow.csv, line 3: it has 2 cells");
 }
 
-/// F7.
 #[test]
 fn syslog_lines_on_either_side_of_new_year_are_two_seconds_apart() {
     let folder = tempfile::tempdir().unwrap();
@@ -181,7 +178,6 @@ fn syslog_lines_on_either_side_of_new_year_are_two_seconds_apart() {
     );
 }
 
-/// F8.
 #[test]
 fn a_late_value_or_key_is_kept_or_named_by_its_line() {
     let swarm = Swarm::up(3, &["extent_size=64KiB"]);

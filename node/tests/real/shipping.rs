@@ -37,7 +37,6 @@ fn a_shipper_of_a_pipe_that_is_stopped_with_lines_unsent_saves_them_and_fails() 
     assert_eq!(fs::read_to_string(saved.unwrap()).unwrap(), "a\nb\n");
 }
 
-/// S13.
 #[test]
 fn a_file_that_is_truncated_in_place_and_begins_as_before_is_shipped_again() {
     let (swarm, header) = (Swarm::up(1, &[]), "H".repeat(2047));

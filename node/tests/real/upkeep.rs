@@ -61,7 +61,6 @@ fn three_founders_are_replaced_one_by_one_while_a_client_writes_and_lists() {
     assert_eq!(swarm.run(&["cat", "/f/1"]).ok(), "1");
 }
 
-/// S2.
 #[test]
 fn damaged_extents_and_a_garbled_index_are_mended_unaided() {
     let swarm = Swarm::up(3, &["extent_size=256KiB", "scrub_every=3s"]);
@@ -90,7 +89,6 @@ fn damaged_extents_and_a_garbled_index_are_mended_unaided() {
     assert!(swarm.run(&["cat", "/data"]).bytes() == bytes);
 }
 
-/// S3.
 #[test]
 fn a_file_deleted_while_a_holder_is_off_stays_deleted_and_its_space_comes_back() {
     let swarm = Swarm::up(3, &["gc_after=1s", "extent_size=1MiB"]);
@@ -106,7 +104,6 @@ fn a_file_deleted_while_a_holder_is_off_stays_deleted_and_its_space_comes_back()
     assert_eq!(swarm.run(&["ls"]).ok(), "");
 }
 
-/// S5 and S12.
 #[test]
 fn a_copy_of_a_live_folder_and_an_empty_folder_at_a_members_address_are_refused() {
     let swarm = Swarm::up(3, &[]);
