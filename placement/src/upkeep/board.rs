@@ -39,8 +39,9 @@ pub struct Board {
     pub(super) to_groom: Agenda,
     pub(super) to_collect: Agenda,
     pub(super) to_merge: Agenda,
-    /// Extents here that their heads did not need: since when, and at which revision.
-    pub(super) unreferenced: Mutex<BTreeMap<ExtentId, (Instant, Revision)>>,
+    /// Extents here that their heads did not need: since when, and the first revision at which
+    /// each was seen fenced. Until then it may be linked and dropped again between two looks.
+    pub(super) unreferenced: Mutex<BTreeMap<ExtentId, (Instant, Option<Revision>)>>,
     pub(super) wanted_floor: Mutex<Option<Floor>>,
     /// The epoch in which this node last found itself with nothing to hand on.
     pub(super) drained_in: Mutex<Option<Epoch>>,

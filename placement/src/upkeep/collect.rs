@@ -119,7 +119,8 @@ async fn collect(node: &Node, paths: BTreeSet<FilePath>) {
             let pinned = pins.get_or_try_init(|| node.files.pins()).await?.get(&path).copied();
             let is_free = |id: &ExtentId| {
                 let noted = node.board.unreferenced.lock().get(id).copied();
-                noted.is_some_and(|(_, since)| pinned.is_none_or(|pinned| pinned >= since))
+                let fenced_at = noted.and_then(|(_, fenced_at)| fenced_at);
+                fenced_at.is_some_and(|fenced_at| pinned.is_none_or(|pinned| pinned >= fenced_at))
             };
             let (free, held): (Vec<_>, Vec<_>) = ids.into_iter().partition(is_free);
             let discard = |id| async move {
@@ -152,9 +153,7 @@ async fn condemn(node: &Node, path: &FilePath, may_fence: bool) -> Result<Vec<Ex
     for (id, stamp) in unused {
         let mut unreferenced = node.board.unreferenced.lock();
         let age = match unreferenced.len() < MAX_UNREFERENCED || unreferenced.contains_key(&id) {
-            true => {
-                now.duration_since(unreferenced.entry(id).or_insert((now, sight.head.revision)).0)
-            }
+            true => now.duration_since(unreferenced.entry(id).or_insert((now, None)).0),
             false => Duration::ZERO,
         };
         node.board.to_collect.note(path.clone(), grace.saturating_sub(age).max(TURN_EVERY));
@@ -197,9 +196,17 @@ async fn look(node: &Node, path: &FilePath) -> Result<Option<Look>> {
         sight.head.uses(&node.files.pages).await?.into_iter().map(|(id, _)| id).collect();
     let (mut unreferenced, mut unused) = (node.board.unreferenced.lock(), Vec::new());
     for (id, write, stamp) in owned {
-        match used.contains(&id) || sight.head.is_open(write) {
-            true => _ = unreferenced.remove(&id),
-            false => unused.push((id, stamp)),
+        if used.contains(&id) || sight.head.is_open(write) {
+            unreferenced.remove(&id);
+            continue;
+        }
+        unused.push((id, stamp));
+        // G7: no later head can use it, so only a pin of an earlier one may need it.
+        if sight.is_stored
+            && stamp < sight.head.fence
+            && let Some((_, fenced_at)) = unreferenced.get_mut(&id)
+        {
+            *fenced_at = fenced_at.or(Some(sight.head.revision));
         }
     }
     Ok(Some(Look { sight, unused }))
