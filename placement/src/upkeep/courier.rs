@@ -12,6 +12,15 @@ use crate::{
     log::{Record, Row, Space},
 };
 
+/// Must end before stashes are served or repair runs: a draining node leaves once it counts none.
+pub async fn count_spool(node: &Node) -> Result<()> {
+    let mut rest = KeyRange::default();
+    while let Some(rows) = node.log.next_page(Space::Spool, &mut rest).await? {
+        node.board.backlog.lock().deferred += rows.len() as u64;
+    }
+    Ok(())
+}
+
 pub fn serve(node: &Node) {
     node.files.rpc.router.on_transfer(node, async |node: Node, stash: Stash, bytes: Bytes| {
         (keep(&node, &stash, &bytes).await, Bytes::new())

@@ -103,6 +103,7 @@ impl<C: Chore> Actor for Turns<C> {
 
 impl Node {
     pub async fn start_chores(&self, supervisor: &Supervisor) -> Result<()> {
+        courier::count_spool(self).await?;
         repair::serve(self);
         courier::serve(self);
         self.start::<repair::Repair>(supervisor).await?;
