@@ -102,8 +102,10 @@ impl Store {
     /// Adds the heads that a forced removal has lost, and so lets collection go on.
     pub async fn name_lost_heads(&self, audit: &mut Audit) -> Result<()> {
         if self.ring().awaits_fsck {
-            let mut announced =
-                self.files().listing(Listing { is_stale: true, ..Listing::new("/", true) });
+            let under = |prefix: &str| {
+                self.files().listing(Listing { is_stale: true, ..Listing::new(prefix, true) })
+            };
+            let mut announced = under("/").chain(under(SYSTEM_FOLDER));
             while let Some(Listed::File(path, file)) = announced.try_next().await? {
                 if !self.files().sight(&path).await?.is_stored {
                     audit.lost += 1;
