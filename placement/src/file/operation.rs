@@ -77,7 +77,8 @@ pub enum Upkeep {
         revision: Revision,
         fence: Revision,
     },
-    /// Opens a write for `span`, or renews its lease. A span of zero closes it.
+    /// Opens a write for `span`, or renews its lease. A span of zero closes it. A write that
+    /// has lately landed or been closed stays closed.
     Hold {
         write: WriteId,
         stamp: Revision,

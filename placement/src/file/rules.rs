@@ -36,6 +36,11 @@ fn concluded_by(change: &Change) -> Option<WriteId> {
     change.payload()?.concludes
 }
 
+/// Of the receipt that says that a write has ended.
+fn end_of(write: WriteId) -> ReceiptId {
+    ReceiptId::of_name(&format!("end of write {}", write.0))
+}
+
 impl Head {
     /// Why `change` cannot be made to this head, if it cannot.
     pub fn check(&self, change: &Change) -> Result<(), Refused> {
@@ -106,11 +111,21 @@ impl Head {
             }
             _ => self.make_once(change, content, setting).await?,
         };
-        let closed =
-            concluded_by(change).map_or(Some(write), |write| outcome.ok().and(Some(write)));
-        self.open.retain(|(open, _)| Some(*open) != closed);
+        let write = concluded_by(change).unwrap_or(write);
+        if outcome.is_ok() && self.is_open(write) {
+            self.end_write(write, setting);
+        } else if concluded_by(change).is_none() {
+            self.open.retain(|(open, _)| *open != write);
+        }
         self.calls.record(self.receipt(*id, outcome, setting.settings.retry_window(), setting));
         Ok(outcome)
+    }
+
+    /// Closes a write, and remembers that for as long as a call is retried: a hold may be under way.
+    fn end_write(&mut self, write: WriteId, setting: &Setting) {
+        self.open.retain(|(open, _)| *open != write);
+        let kept = setting.settings.retry_window();
+        self.calls.record(self.receipt(end_of(write), Err(Refused::Closed), kept, setting));
     }
 
     fn receipt(
@@ -272,12 +287,15 @@ impl Head {
                     |file: &mut File| file.expires.is_some_and(|time| time < earliest);
                 self.version.0 += u64::from(self.file.take_if(has_expired).is_some());
             }
-            Upkeep::Hold { write, span: Duration::ZERO, .. } => {
-                self.open.retain(|(open, _)| *open != write)
-            }
+            Upkeep::Hold { write, span: Duration::ZERO, .. } => self.end_write(write, setting),
             Upkeep::Hold { write, stamp, span } => {
                 if !self.is_open(write) && stamp < self.fence {
                     return Ok(Err(Refused::Fenced));
+                } else if !self.is_open(write)
+                    && self.calls.find(end_of(write), stamp, setting.pages).await?.is_some()
+                {
+                    // No error, since a job renews all its outputs together, landed or not.
+                    return Ok(Ok(()));
                 } else if !self.is_open(write) && self.open.len() >= MAX_OPEN_WRITES {
                     return Ok(Err(Refused::TooManyOpen));
                 }
