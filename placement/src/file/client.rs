@@ -74,6 +74,7 @@ pub struct Files {
     pub(super) buffer_bytes: usize,
     /// In bytes, for the extents that this peer's uploads are storing.
     pub(super) room_in_flight: Arc<Semaphore>,
+    pub(super) watch_room: watch::WatchRoom,
 }
 
 impl Files {
@@ -91,6 +92,7 @@ impl Files {
             is_impatient: false,
             buffer_bytes: MAX_EXTENT_BYTES as usize,
             room_in_flight: Semaphore::new(upload::PEER_BYTES_IN_FLIGHT).into(),
+            watch_room: Arc::default(),
         }
     }
 

@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use dunlin_gossip::{Call, Catalog, Revision, seam::Lane};
+use dunlin_gossip::{Call, CallError, Catalog, Contact, NodeId, Revision, seam::Lane};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use super::{Files, Snapshot};
 use crate::{FilePath, Result, upkeep::Board};
@@ -14,6 +14,13 @@ use crate::{FilePath, Result, upkeep::Board};
 /// How long one node is waited on before the next is, in case that one has been cut off.
 const TURN: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(200);
+/// Under half of their lane, which reads and writes of heads need too.
+const MAX_WATCHES_AT_A_NODE: usize = 64;
+/// How often a follower beyond those reads the head instead.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// For the calls that one peer has waiting at each node.
+pub(super) type WatchRoom = Arc<Mutex<BTreeMap<NodeId, Arc<Semaphore>>>>;
 
 /// Answered with true once the node's catalog is past that revision, or false after a [`TURN`].
 #[derive(Serialize, Deserialize)]
@@ -65,6 +72,21 @@ pub(super) fn serve(files: &Files, catalog: &Catalog, board: &Arc<Board>) {
 }
 
 impl Files {
+    /// Waits for a while, and returns whether the head has gone past `seen`.
+    async fn watch_at(
+        &self,
+        home: &Contact,
+        path: &FilePath,
+        seen: Revision,
+    ) -> Result<bool, CallError> {
+        let new = || Arc::new(Semaphore::new(MAX_WATCHES_AT_A_NODE));
+        let room = self.watch_room.lock().entry(home.id).or_insert_with(new).clone();
+        let Ok(_place) = tokio::time::timeout(LOOK_EVERY, room.acquire_owned()).await else {
+            return Ok(self.sight(path).await.is_ok_and(|sight| sight.head.revision > seen));
+        };
+        self.rpc.call(home, &Watch(path.clone(), seen), 2 * TURN).await
+    }
+
     /// Waits until a user has changed the file since `old`, and returns it when it next exists.
     pub async fn next_snapshot(&self, old: &Snapshot) -> Result<Snapshot> {
         let (path, mut seen) = (&old.path, old.revision);
@@ -73,7 +95,7 @@ impl Files {
             let homes = self.view.ring().home_contacts(&path.name());
             let homes = self.rpc.peers.live_first(homes);
             let home = &homes[turn % homes.len()];
-            match self.rpc.call(home, &Watch(path.clone(), seen), 2 * TURN).await {
+            match self.watch_at(home, path, seen).await {
                 Ok(true) => {
                     let head = self.sight(path).await?.head;
                     seen = head.revision;
