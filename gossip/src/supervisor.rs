@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use ractor::{
-    Actor, ActorCell, ActorProcessingErr, ActorRef, Message, RpcReplyPort, SpawnErr,
+    Actor, ActorCell, ActorProcessingErr, ActorRef, ActorStatus, Message, RpcReplyPort, SpawnErr,
     SupervisionEvent, rpc::CallResult,
 };
 use tokio::sync::Semaphore;
@@ -73,6 +73,7 @@ type Children = Arc<Mutex<Option<Vec<Child>>>>;
 
 #[derive(Clone)]
 pub struct Supervisor {
+    env: Env,
     root: ActorCell,
     children: Children,
 }
@@ -80,8 +81,9 @@ pub struct Supervisor {
 impl Supervisor {
     pub async fn start(env: Env) -> Result<Self, SpawnErr> {
         let children = Arc::new(Mutex::new(Some(Vec::new())));
-        let (root, _) = Actor::spawn(None, Root { env, children: children.clone() }, ()).await?;
-        Ok(Self { root: root.get_cell(), children })
+        let (root, _) =
+            Actor::spawn(None, Root { env: env.clone(), children: children.clone() }, ()).await?;
+        Ok(Self { env, root: root.get_cell(), children })
     }
 
     /// Runs `actor` for as long as the peer lives, from a fresh state after each crash.
@@ -118,10 +120,27 @@ impl Supervisor {
     }
 
     fn adopt(&self, child: Child) {
+        let cell = child.cell.clone();
         match self.children.lock().as_mut() {
             Some(children) => children.push(child),
-            None => child.cell.kill(),
+            None => cell.kill(),
         }
+        // The root may have heard of its end already. Ractor sets the status before it tells.
+        if cell.get_status() >= ActorStatus::Stopping {
+            self.note_end(&cell);
+        }
+    }
+
+    /// Forgets a child, and starts it again if it is kept. Only the first call finds it.
+    fn note_end(&self, cell: &ActorCell) -> Option<&'static str> {
+        let Child { name, restart, .. } = self.children.lock().as_mut().and_then(|children| {
+            let position = children.iter().position(|child| child.cell == *cell)?;
+            Some(children.remove(position))
+        })?;
+        if let Some(restart) = restart {
+            self.env.spawn(self.clone().restart(name, restart));
+        }
+        Some(name)
     }
 
     /// Kills every actor, in spawn order: ractor's own order differs from run to run.
@@ -179,18 +198,11 @@ impl Actor for Root {
             SupervisionEvent::ActorTerminated(cell, ..) => (cell, None),
             _ => return Ok(()),
         };
-        let ended = self.children.lock().as_mut().and_then(|children| {
-            let position = children.iter().position(|child| child.cell == cell)?;
-            Some(children.remove(position))
-        });
-        let Some(Child { name, restart, .. }) = ended else { return Ok(()) };
+        let (env, children) = (self.env.clone(), self.children.clone());
+        let supervisor = Supervisor { env, root: myself.get_cell(), children };
+        let name = supervisor.note_end(&cell).unwrap_or("one that had just started");
         if let Some(error) = failure {
             tracing::error!(actor = name, %error, "an actor crashed");
-        }
-        if let Some(restart) = restart {
-            let supervisor =
-                Supervisor { root: myself.get_cell(), children: self.children.clone() };
-            self.env.spawn(supervisor.restart(name, restart));
         }
         Ok(())
     }
