@@ -48,6 +48,11 @@ impl Key {
         }
     }
 
+    /// Whether `name` is that of a [`Key::RingAfter`].
+    pub fn names_a_ring(name: &[u8]) -> bool {
+        name.starts_with(b"#") && name.len() == Self::RingAfter(Epoch(0)).name().len()
+    }
+
     fn quorum(&self, ring: &Ring) -> Quorum {
         match self {
             Self::Head(_) => ring.homes(RegisterArc::of(&self.name())),

@@ -143,11 +143,12 @@ impl Groom {
         for name in &names {
             match FilePath::of_name(name) {
                 Ok(path) if *table != Some(Space::Promised) => paths.push(path),
-                // A promise, or the choice of a ring, is needed only until its epoch ends.
+                // A promise, or the choice of a ring, is needed only until its epoch ends. A value
+                // of any other kind may be a later release's, and stays.
                 _ => {
                     let gist = node.home.gists(std::slice::from_ref(name)).await?.pop().flatten();
                     let ballot =
-                        gist.filter(|_| !name.starts_with(b"/")).map(|(gist, _)| gist.ballot);
+                        gist.filter(|_| Key::names_a_ring(name)).map(|(gist, _)| gist.ballot);
                     node.home.forget(ring.epoch, name.clone(), ballot).await?;
                 }
             }
