@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::Instant};
 
-use super::{agenda::Agenda, pace::Pace};
+use super::{agenda::Agenda, pace::Pace, setbacks::Setbacks};
 use crate::{Epoch, Error, ExtentId, FilePath, file::watch::Watchers, ring::Floor};
 
 /// A write that has reached this node has mostly ended by then.
@@ -39,6 +39,7 @@ pub struct Board {
     pub(super) to_groom: Agenda,
     pub(super) to_collect: Agenda,
     pub(super) to_merge: Agenda,
+    pub(super) setbacks: Setbacks,
     /// Extents here that their heads did not need: since when, and the first revision at which
     /// each was seen fenced. Until then it may be linked and dropped again between two looks.
     pub(super) unreferenced: Mutex<BTreeMap<ExtentId, (Instant, Option<Revision>)>>,

@@ -98,7 +98,9 @@ async fn condemn_all(
 ) -> Vec<(FilePath, Vec<ExtentId>)> {
     let one = |path: FilePath| async move {
         let doomed = condemn(node, &path, may_fence).await;
-        let doomed = doomed.inspect_err(|_| node.board.to_collect.note(path.clone(), RETRY_AFTER));
+        let doomed = doomed.inspect_err(|error| {
+            node.retry::<Collect>(&node.board.to_collect, path.clone(), error)
+        });
         doomed.ok().filter(|ids| !ids.is_empty()).map(|ids| (path, ids))
     };
     let doomed: Vec<_> =
@@ -132,8 +134,11 @@ async fn collect(node: &Node, paths: BTreeSet<FilePath>) {
             stream::iter(free).map(Ok).try_for_each_concurrent(DISCARDS_AT_ONCE, discard).await?;
             Result::<_>::Ok(held.is_empty())
         };
-        if deleting.await != Ok(true) {
-            node.board.to_collect.note(path, RETRY_AFTER);
+        let outcome = deleting.await;
+        match outcome {
+            Ok(true) => {}
+            Ok(false) => node.board.to_collect.note(path, RETRY_AFTER),
+            Err(error) => node.retry::<Collect>(&node.board.to_collect, path, &error),
         }
     }
 }

@@ -54,7 +54,10 @@ impl Chore for Courier {
         while let Some(rows) = node.log.next_page(Space::Spool, &mut rest).await? {
             for (key, row) in rows {
                 let path: FilePath = row.note()?;
-                if blocked.contains(&path) || deliver(node, &key, &row).await.is_err() {
+                if blocked.contains(&path) {
+                    waiting += 1;
+                } else if let Err(error) = deliver(node, &key, &row).await {
+                    node.board.setbacks.note(Self::NAME, Some(&path), &error);
                     blocked.insert(path);
                     waiting += 1;
                 }

@@ -91,7 +91,8 @@ impl Chore for Groom {
             paths.sort();
             paths.dedup();
             let grooming = groom(node, &ring, &ranks, paths.clone());
-            if node.board.pace.behind_users(grooming).await.is_err() {
+            if let Err(error) = node.board.pace.behind_users(grooming).await {
+                node.board.setbacks.note(Self::NAME, None, &error);
                 paths.into_iter().for_each(|path| node.board.to_groom.note(path, RETRY_AFTER));
             }
         }
@@ -213,7 +214,11 @@ async fn for_each<F: Future<Output = Result<()>>>(
 ) {
     let one = |path: FilePath| {
         let working = work(path.clone());
-        async move { working.await.unwrap_or_else(|_| node.board.to_groom.note(path, RETRY_AFTER)) }
+        async move {
+            working
+                .await
+                .unwrap_or_else(|error| node.retry::<Groom>(&node.board.to_groom, path, &error))
+        }
     };
     stream::iter(paths).for_each_concurrent(ROUNDS_AT_ONCE, one).await;
 }

@@ -4,7 +4,7 @@ use std::{ops::Range, pin::pin, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Chore, Node, RETRY_AFTER};
+use super::{Chore, Node};
 use crate::{
     Attributes, Cut, Error, FilePath, Part, Result,
     file::operation::{Merge, Upkeep},
@@ -32,7 +32,7 @@ impl Chore for Merger {
                 match node.board.pace.behind_users(step(node, &path)).await {
                     Ok(Step::Last) => {}
                     Ok(Step::More) => node.board.to_merge.note(path, Duration::ZERO),
-                    Err(_) => node.board.to_groom.note(path, RETRY_AFTER),
+                    Err(error) => node.retry::<Merger>(&node.board.to_groom, path, &error),
                 }
             };
             stream::iter(paths).for_each_concurrent(FILES_AT_ONCE, one).await;

@@ -27,6 +27,7 @@ mod pace;
 mod purge;
 mod repair;
 mod scrub;
+mod setbacks;
 
 use std::{sync::Arc, time::Duration};
 
@@ -38,7 +39,7 @@ pub use self::{
     repair::Urge,
 };
 use crate::{
-    Files, Result,
+    Error, FilePath, Files, Result,
     extent::Shelf,
     log::{Log, Position},
     register::Home,
@@ -95,7 +96,7 @@ impl<C: Chore> Actor for Turns<C> {
     ) -> Result<(), ActorProcessingErr> {
         myself.send_after(TURN_EVERY, || ());
         if let Err(error) = chore.turn(&self.0).await {
-            tracing::debug!(chore = C::NAME, %error, "a chore must wait");
+            self.0.board.setbacks.note(C::NAME, None, &error);
         }
         Ok(())
     }
@@ -113,6 +114,12 @@ impl Node {
         self.start::<merge::Merger>(supervisor).await?;
         self.start::<courier::Courier>(supervisor).await?;
         self.start::<janitor::Janitor>(supervisor).await
+    }
+
+    /// Notes that a chore has failed on `path`, and puts that on `agenda` again.
+    fn retry<C: Chore>(&self, agenda: &agenda::Agenda, path: FilePath, error: &Error) {
+        self.board.setbacks.note(C::NAME, Some(&path), error);
+        agenda.note(path, RETRY_AFTER);
     }
 
     async fn start<C: Chore>(&self, supervisor: &Supervisor) -> Result<()> {
