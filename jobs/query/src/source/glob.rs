@@ -104,9 +104,10 @@ impl Glob {
         }
         let regex = Regex::new(&format!("(?s)^{pattern}(/.*)?$"))
             .map_err(|_| "the path is no valid glob")?;
-        let wants_hidden =
-            has_wildcards && has_hidden_name(&text[prefix.rfind('/').unwrap_or(0)..]);
         let slashes = |text: &str| text.matches('/').count();
+        // Escapes make `text` longer than `prefix`, so only their slashes line up.
+        let wants_hidden =
+            has_wildcards && text.split('/').skip(slashes(&prefix)).any(has_hidden_name);
         let depth =
             if text.contains("**") { usize::MAX } else { slashes(text) + 1 - slashes(&prefix) };
         Ok(Self { prefix, has_wildcards, regex, names, wants_hidden, depth })
