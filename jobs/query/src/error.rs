@@ -20,14 +20,19 @@ pub enum Error {
     Failed(String),
 }
 
+/// The first `T` among `error` and its causes.
+fn cause_of<'a, T: std::error::Error + 'static>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> Option<&'a T> {
+    std::iter::successors(Some(error), |it| it.source()).find_map(|it| it.downcast_ref::<T>())
+}
+
 impl From<DataFusionError> for Error {
     fn from(error: DataFusionError) -> Self {
         let error = error.iter().next().unwrap_or(&error).find_root();
-        match error {
-            DataFusionError::External(inner) => inner.downcast_ref().cloned(),
-            _ => None,
-        }
-        .unwrap_or_else(|| Self::Failed(error.message().trim().to_owned()))
+        cause_of::<Self>(error)
+            .cloned()
+            .unwrap_or_else(|| Self::Failed(error.message().trim().to_owned()))
     }
 }
 
@@ -75,13 +80,13 @@ impl Error {
 
 impl From<arrow::error::ArrowError> for Error {
     fn from(error: arrow::error::ArrowError) -> Self {
-        Self::Failed(error.to_string())
+        cause_of::<Self>(&error).cloned().unwrap_or_else(|| Self::Failed(error.to_string()))
     }
 }
 
 impl From<ParquetError> for Error {
     fn from(error: ParquetError) -> Self {
-        Self::Failed(error.to_string())
+        cause_of::<Self>(&error).cloned().unwrap_or_else(|| Self::Failed(error.to_string()))
     }
 }
 
