@@ -30,9 +30,14 @@ fn cause_of<'a, T: std::error::Error + 'static>(
 impl From<DataFusionError> for Error {
     fn from(error: DataFusionError) -> Self {
         let error = error.iter().next().unwrap_or(&error).find_root();
-        cause_of::<Self>(error)
-            .cloned()
-            .unwrap_or_else(|| Self::Failed(error.message().trim().to_owned()))
+        if let Some(own) = cause_of::<Self>(error) {
+            return own.clone();
+        }
+        let failed = Self::Failed(error.message().trim().to_owned());
+        // Such as a scratch disk that is full.
+        let is_of_the_system =
+            cause_of::<std::io::Error>(error).is_some_and(|it| it.raw_os_error().is_some());
+        if is_of_the_system { failed.by_chance() } else { failed }
     }
 }
 
@@ -69,10 +74,21 @@ impl Error {
         }
     }
 
-    /// Puts `subject` before a cause that is the user's to mend.
+    /// For a failure that may be down to one node or one moment, so that a vertex is tried again.
+    pub(crate) fn by_chance(self) -> Self {
+        match self {
+            Self::Failed(cause) => Self::Swarm(dunlin_placement::Error::Failed(cause)),
+            other => other,
+        }
+    }
+
+    /// Puts `subject` before a cause that names none.
     pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
         match self {
             Self::Failed(cause) => Self::Failed(format!("{subject}: {cause}")),
+            Self::Swarm(dunlin_placement::Error::Failed(cause)) => {
+                Self::Failed(cause).about(subject).by_chance()
+            }
             other => other,
         }
     }

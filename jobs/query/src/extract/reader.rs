@@ -63,11 +63,13 @@ impl Reader {
         range: Range<u64>,
     ) -> BoxStream<'static, Result<Bytes, Error>> {
         let within = range.start..range.end.min(pieces.last().map_or(0, end_of));
-        let counted = |chunks: BoxStream<'static, _>, context: Option<Arc<Context>>, is_local| {
+        let counted = |chunks: BoxStream<'static, Result<Bytes, Error>>,
+                       context: Option<Arc<Context>>,
+                       is_local| {
             let count = move |bytes: &Bytes| {
                 context.iter().for_each(|it| it.count_outside(bytes.len() as u64, is_local))
             };
-            chunks.inspect_ok(count).boxed()
+            chunks.inspect_ok(count).map_err(Error::by_chance).boxed()
         };
         match self.clone() {
             Self::Client(files) => {

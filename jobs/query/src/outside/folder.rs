@@ -110,7 +110,7 @@ async fn ask(store: &Store, site: &Site, request: Request) -> Result<Bytes, Erro
     for node in nodes {
         match ask_node(store, node, &request).await {
             Ok(Ok(bytes)) => return Ok(bytes),
-            Ok(Err(Refusal::Failed(cause))) => return Err(cause.into()),
+            Ok(Err(Refusal::Failed(cause))) => causes += &format!("\n  {node}: {cause}"),
             Ok(Err(Refusal::NotAllowed)) => {
                 causes += &format!("\n  {node}: its `allow_folders` does not hold all of that")
             }
