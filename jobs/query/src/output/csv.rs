@@ -5,10 +5,10 @@ use std::{borrow::Cow, sync::Arc};
 use arrow::{
     array::{ArrayRef, AsArray, RecordBatch, StringArray},
     compute::cast,
-    csv::WriterBuilder,
-    datatypes::{DataType, FieldRef},
+    datatypes::{DataType, FieldRef, Schema},
     error::ArrowError,
     json::writer::{EncoderOptions, make_encoder},
+    util::display::{ArrayFormatter, FormatOptions},
 };
 use serde::{Deserialize, Serialize};
 
@@ -76,24 +76,63 @@ impl CsvStyle {
         })
     }
 
-    pub(super) fn write(
-        &self,
-        batch: &RecordBatch,
-        with_header: bool,
-    ) -> Result<Vec<u8>, ArrowError> {
-        let (mut bytes, fields) = (Vec::new(), batch.schema_ref().fields().iter());
-        let columns = fields
-            .zip(batch.columns())
-            .map(|(field, column)| Ok((self.escaped(field.name()), self.flat(field, column)?)));
-        let columns = columns.collect::<Result<Vec<_>, ArrowError>>()?;
-        if !columns.is_empty() {
-            let builder =
-                WriterBuilder::new().with_delimiter(self.delimiter).with_null(self.null.clone());
-            builder
-                .with_header(with_header && self.has_header)
-                .build(&mut bytes)
-                .write(&RecordBatch::try_from_iter(columns)?)?;
+    /// Arrow's writer is not used, since it cannot quote a value that would be read as NULL.
+    fn push_cell(&self, line: &mut Vec<u8>, text: &str, is_null: bool) {
+        let is_special = |byte: u8| byte == self.delimiter || matches!(byte, b'"' | b'\n' | b'\r');
+        let looks_null = text.is_empty() || text == self.null;
+        if looks_null && !is_null || text.bytes().any(is_special) {
+            line.push(b'"');
+            line.extend_from_slice(text.replace('"', "\"\"").as_bytes());
+            line.push(b'"');
+        } else {
+            line.extend_from_slice(text.as_bytes());
+        }
+        line.push(self.delimiter);
+    }
+
+    /// Empty if there is to be none.
+    pub(super) fn header(&self, schema: &Schema) -> Vec<u8> {
+        let mut line = Vec::new();
+        if self.has_header && !schema.fields().is_empty() {
+            for field in schema.fields() {
+                self.push_cell(&mut line, &self.escaped(field.name()), false);
+            }
+            end_line(&mut line, 0);
+        }
+        line
+    }
+
+    pub(super) fn write(&self, batch: &RecordBatch) -> Result<Vec<u8>, ArrowError> {
+        let columns = batch.schema_ref().fields().iter().zip(batch.columns());
+        let columns = columns.map(|(field, column)| self.flat(field, column));
+        let columns = columns.collect::<Result<Vec<_>, _>>()?;
+        let (options, mut cells) = (FormatOptions::new().with_null(&self.null), Vec::new());
+        for column in &columns {
+            cells.push((
+                ArrayFormatter::try_new(column.as_ref(), &options)?,
+                column.logical_nulls(),
+            ));
+        }
+        let (mut bytes, mut text) = (Vec::new(), String::new());
+        let rows = if cells.is_empty() { 0 } else { batch.num_rows() };
+        for row in 0..rows {
+            let start = bytes.len();
+            for (formatter, nulls) in &cells {
+                text.clear();
+                formatter.value(row).write(&mut text)?;
+                self.push_cell(&mut bytes, &text, nulls.as_ref().is_some_and(|it| it.is_null(row)));
+            }
+            end_line(&mut bytes, start);
         }
         Ok(bytes)
     }
+}
+
+/// In place of the last delimiter. A lone NULL gets quotes, since readers skip an empty line.
+fn end_line(bytes: &mut Vec<u8>, start: usize) {
+    bytes.pop();
+    if bytes.len() == start {
+        bytes.extend_from_slice(b"\"\"");
+    }
+    bytes.push(b'\n');
 }

@@ -59,10 +59,7 @@ fn lines_of(routine: &Routine, batch: &RecordBatch) -> Result<Vec<u8>, Error> {
 impl Encoder {
     pub fn new(format: Format, schema: SchemaRef) -> Result<Self, Error> {
         Ok(Self(match format {
-            Format::Csv(style) => Writer::Delimited {
-                header: style.write(&RecordBatch::new_empty(schema), true)?,
-                style,
-            },
+            Format::Csv(style) => Writer::Delimited { header: style.header(&schema), style },
             Format::Json => Writer::Json,
             Format::Parquet => {
                 let properties = WriterProperties::builder()
@@ -91,7 +88,7 @@ impl Encoder {
     pub fn write(&mut self, batch: &RecordBatch) -> Result<Vec<u8>, Error> {
         match &mut self.0 {
             Writer::Delimited { style, header } => {
-                Ok([std::mem::take(header), style.write(batch, false)?].concat())
+                Ok([std::mem::take(header), style.write(batch)?].concat())
             }
             Writer::Code(routine) => tokio::task::block_in_place(|| lines_of(routine, batch)),
             Writer::Json => {
