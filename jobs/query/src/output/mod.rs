@@ -44,9 +44,16 @@ impl Format {
             Some("json" | "jsonl" | "ndjson") => Ok(Self::Json),
             Some("parquet") => Ok(Self::Parquet),
             Some("arrow" | "feather") => Ok(Self::Arrow),
-            Some(packed @ ("gz" | "zst")) => {
+            Some(
+                packed @ ("gz" | "zst" | "zstd" | "bz2" | "xz" | "lz4" | "snappy" | "zip" | "7z"
+                | "tgz"),
+            ) => {
                 Err(format!("outputs are compressed as they are stored, and cannot be `.{packed}`"))
             }
+            Some(
+                other @ ("avro" | "orc" | "xlsx" | "xls" | "ods" | "sqlite" | "duckdb" | "pdf"
+                | "tar"),
+            ) => Err(format!("outputs are CSV, JSON, Parquet or Arrow, and cannot be `.{other}`")),
             _ => Ok(Self::Csv(CsvStyle::default())),
         }
     }
