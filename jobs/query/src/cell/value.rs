@@ -12,7 +12,7 @@ use arrow::{
 
 /// One value of a [`Row`].
 ///
-/// A timestamp is its seconds since 1970. A date, and whatever has no variant, is its text.
+/// A timestamp is a `Float` of seconds since 1970. A date, and whatever has no variant, is its text.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub enum Value {
@@ -123,10 +123,7 @@ impl Value {
             DataType::Timestamp(_, zone) => {
                 let micros =
                     cast(array, &DataType::Timestamp(TimeUnit::Microsecond, zone.clone()))?;
-                let seconds = |micros: i64| match micros % 1_000_000 {
-                    0 => Self::Int(micros / 1_000_000),
-                    _ => Self::Float(micros as f64 / 1e6),
-                };
+                let seconds = |micros: i64| Self::Float(micros as f64 / 1e6);
                 each(
                     cast(&micros, &DataType::Int64)?
                         .as_primitive::<Int64Type>()
