@@ -13,6 +13,7 @@ use arrow::{
         reader::{FileDecoder, StreamDecoder, StreamReader, read_footer_length},
     },
 };
+use bytes::{Bytes, BytesMut};
 use futures::{
     StreamExt, TryFutureExt, TryStreamExt,
     stream::{self, BoxStream},
@@ -57,8 +58,55 @@ fn range_of(block: &Block) -> Result<Range<u64>, Error> {
     let [Ok(start), Ok(head), Ok(body)] = parts.map(u64::try_from) else { return Err(garbled()) };
     match head + body {
         ..=MAX_BATCH_BYTES => Ok(start..start + head + body),
-        _ => Err(Error::Failed("one of its batches is larger than 1 GiB".into())),
+        _ => Err(too_large()),
     }
+}
+
+fn too_large() -> Error {
+    Error::Failed("one of its batches is larger than 1 GiB".into())
+}
+
+/// A compressed buffer begins with its length, and Arrow inflates it to that, however long.
+fn check_inflation(message: ipc::Message<'_>, body: &[u8]) -> Result<(), Error> {
+    let dictionary = message.header_as_dictionary_batch().and_then(|it| it.data());
+    let batch = message.header_as_record_batch().or(dictionary);
+    let buffers = batch.filter(|it| it.compression().is_some()).and_then(|it| it.buffers());
+    let mut total = 0_u64;
+    for buffer in buffers.iter().flatten().filter(|it| it.length() != 0) {
+        let length = body.get(buffer.offset() as usize..).and_then(<[u8]>::first_chunk);
+        // It is -1 for a buffer that was left as it is.
+        let length = u64::try_from(i64::from_le_bytes(*length.ok_or_else(garbled)?));
+        total = total.saturating_add(length.unwrap_or(buffer.length() as u64));
+    }
+    if total > MAX_BATCH_BYTES { Err(too_large()) } else { Ok(()) }
+}
+
+/// The bytes of a file's `block`, once they are safe to decode.
+fn checked(block: &Block, bytes: Bytes) -> Result<Buffer, Error> {
+    let head = bytes.strip_prefix(STREAM_MAGIC).unwrap_or(&bytes[..]).get(4..);
+    let message = head.and_then(|it| ipc::root_as_message(it).ok()).ok_or_else(garbled)?;
+    check_inflation(message, bytes.get(block.metaDataLength() as usize..).ok_or_else(garbled)?)?;
+    Ok(bytes.into())
+}
+
+/// The length of a stream's next message, once it is whole and safe to decode.
+fn next_length(bytes: &[u8]) -> Result<Option<usize>, Error> {
+    let rest = bytes.strip_prefix(STREAM_MAGIC).unwrap_or(bytes);
+    let Some((length, rest)) = rest.split_first_chunk() else { return Ok(None) };
+    let length = match u64::from(u32::from_le_bytes(*length)) {
+        0 => return Ok(Some(bytes.len() - rest.len())),
+        length @ 1..=MAX_SCHEMA_BYTES => length as usize,
+        _ => return Err(garbled()),
+    };
+    let Some((head, rest)) = rest.split_at_checked(length) else { return Ok(None) };
+    let message = ipc::root_as_message(head).map_err(|_| garbled())?;
+    let length = u64::try_from(message.bodyLength()).map_err(|_| garbled())?;
+    if length > MAX_BATCH_BYTES {
+        return Err(too_large());
+    }
+    let Some((body, rest)) = rest.split_at_checked(length as usize) else { return Ok(None) };
+    check_inflation(message, body)?;
+    Ok(Some(bytes.len() - rest.len()))
 }
 
 /// The schema, the dictionaries and the batches, with a decoder for them.
@@ -170,32 +218,36 @@ async fn listed(
     let read = move |range| reader.read_whole(pieces.clone(), range);
     let (_, dictionaries, blocks, mut decoder) = parse_footer(&read(footer).await?)?;
     for block in dictionaries {
-        decoder.read_dictionary(&block, &read(range_of(&block)?).await?.into())?;
+        decoder.read_dictionary(&block, &checked(&block, read(range_of(&block)?).await?)?)?;
     }
     let fetch = move |block: Block| {
         let reading = range_of(&block).map(&read);
         async move { Ok::<_, Error>((block, reading?.await?)) }
     };
     let fetched = stream::iter(blocks.get(numbers).ok_or_else(garbled)?.to_vec()).then(fetch);
-    let decode = move |fetched: Result<(Block, bytes::Bytes), Error>| {
+    let decode = move |fetched: Result<(Block, Bytes), Error>| {
         let (block, bytes) = fetched?;
-        decoder.read_record_batch(&block, &bytes.into())?.ok_or_else(garbled)
+        decoder.read_record_batch(&block, &checked(&block, bytes)?)?.ok_or_else(garbled)
     };
     Ok(fetched.map(decode).boxed())
 }
 
 fn streamed(
-    chunks: BoxStream<'static, Result<bytes::Bytes, Error>>,
+    chunks: BoxStream<'static, Result<Bytes, Error>>,
 ) -> BoxStream<'static, Result<RecordBatch, Error>> {
-    let start = (chunks, StreamDecoder::new(), Buffer::default());
+    let start = (chunks, StreamDecoder::new(), BytesMut::new());
     let batches = stream::try_unfold(start, |(mut chunks, mut decoder, mut rest)| async {
         loop {
-            if let Some(batch) = decoder.decode(&mut rest)? {
-                return Ok(Some((batch, (chunks, decoder, rest))));
+            while let Some(length) = next_length(&rest)? {
+                let mut message = Buffer::from(rest.split_to(length).freeze());
+                if let Some(batch) = decoder.decode(&mut message)? {
+                    return Ok(Some((batch, (chunks, decoder, rest))));
+                }
             }
             match chunks.try_next().await? {
-                Some(chunk) => rest = chunk.into(),
-                None => return decoder.finish().map(|()| None).map_err(|_| garbled()),
+                Some(chunk) => rest.extend_from_slice(&chunk),
+                None if rest.is_empty() => return Ok(None),
+                None => return Err(garbled()),
             }
         }
     });
