@@ -54,7 +54,10 @@ impl Host {
         let context = if let Reader::Vertex(it) = &self.reader { Some(it.clone()) } else { None };
         match (site, context) {
             (Site::Script, context) if self.facilities.folder.is_some() => {
-                Reader::Disk(path.clone(), context)
+                Reader::Disk(path.clone(), None, context)
+            }
+            (Site::Local(mark), context) if self.facilities.folder.is_some() => {
+                Reader::Disk(path.clone(), Some(*mark), context)
             }
             (_, Some(context)) if site.is_outside() => Reader::Outside(
                 (context.store().clone(), site.clone(), path.clone()).into(),

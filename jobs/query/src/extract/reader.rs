@@ -51,7 +51,7 @@ pub enum Reader {
     Client(Arc<Files>),
     Vertex(Arc<Context>),
     /// In place, at that path of this machine.
-    Disk(FileName, Option<Arc<Context>>),
+    Disk(FileName, Option<disk::Mark>, Option<Arc<Context>>),
     Outside(Arc<(Store, Site, FileName)>, Option<Arc<Context>>),
 }
 
@@ -77,10 +77,12 @@ impl Reader {
                 chunks.map_ok(|(bytes, _)| bytes).err_into().boxed()
             }
             Self::Vertex(context) => context.read_stored(pieces, range).err_into().boxed(),
-            Self::Disk(path, context) => counted(disk::read(path, within).boxed(), context, true),
+            Self::Disk(path, mark, context) => {
+                counted(disk::read(path, mark, within).boxed(), context, true)
+            }
             Self::Outside(file, context) => {
                 let (store, site, name) = &*file;
-                let is_local = matches!(site, Site::Folder(nodes) if nodes.iter().any(|it| store.rpc().is_me(*it)));
+                let is_local = matches!(site, Site::Folder(nodes, _) if nodes.iter().any(|it| store.rpc().is_me(*it)));
                 counted(site.read(store, name, within), context, is_local)
             }
         }
@@ -165,7 +167,7 @@ mod tests {
     #[tokio::test]
     async fn a_disk_that_fails_is_no_fault_of_the_script() {
         let folder = tempfile::tempdir().unwrap();
-        let reader = Reader::Disk(folder.path().to_str().unwrap().into(), None);
+        let reader = Reader::Disk(folder.path().to_str().unwrap().into(), None, None);
         let error =
             reader.read_whole(vec![(0, Piece::outside(b"", 1, 0))], 0..1).await.unwrap_err();
         assert!(matches!(error, Error::Swarm(dunlin_placement::Error::Failed(_))), "{error:?}");

@@ -12,6 +12,7 @@ use bytes::Bytes;
 use dunlin_gossip::{codec, seam::Timestamp};
 use dunlin_placement::{Piece, Placed};
 use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
 
 use super::Outline;
 use crate::{
@@ -21,27 +22,58 @@ use crate::{
 };
 
 const READ_BYTES: u64 = 1 << 20;
+const MARKED_BYTES: u64 = 1 << 10;
+
+/// Tells a file from one that has taken its place, by how its first `size` bytes begin and end.
+/// Unlike an inode or a time, it holds for a log that grows, and for a copy on another node.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mark {
+    size: u64,
+    hash: [u8; 32],
+}
+
+impl Mark {
+    fn of(file: &fs::File, size: u64) -> io::Result<Self> {
+        let length = size.min(MARKED_BYTES);
+        let mut bytes = vec![0; 2 * length as usize];
+        let (front, back) = bytes.split_at_mut(length as usize);
+        file.read_exact_at(front, 0)?;
+        file.read_exact_at(back, size - length)?;
+        Ok(Self { size, hash: *blake3::hash(&bytes).as_bytes() })
+    }
+}
 
 /// The matches of `glob`, as if `root` were the top folder.
 pub async fn find(root: PathBuf, glob: Arc<Glob>) -> Result<Vec<Found>, Error> {
     on_disk(move || walk(&root, &glob)).await
 }
 
-pub async fn open(path: FileName, piece_bytes: u32) -> Result<Option<Outline>, Error> {
+pub async fn open(path: FileName, piece_bytes: u32) -> Result<Option<(Mark, Outline)>, Error> {
     on_disk(move || {
         outline(&path, piece_bytes).map_err(|error| format!("cannot read {path}: {error}").into())
     })
     .await
 }
 
-pub fn read(path: FileName, range: Range<u64>) -> impl Stream<Item = Result<Bytes, Error>> {
+pub fn read(
+    path: FileName,
+    mark: Option<Mark>,
+    range: Range<u64>,
+) -> impl Stream<Item = Result<Bytes, Error>> {
     let open = async move {
         let file = Arc::new(tokio::fs::File::open(path.as_str()).await?.into_std().await);
         let read = move |offset: u64| {
             let (file, length) = (file.clone(), READ_BYTES.min(range.end - offset));
-            let reading = tokio::task::spawn_blocking(move || {
+            let reading = tokio::task::spawn_blocking(move || -> io::Result<Bytes> {
                 let mut bytes = vec![0; length as usize];
-                file.read_exact_at(&mut bytes, offset).map(|()| bytes.into())
+                file.read_exact_at(&mut bytes, offset)?;
+                // After the read, since a log may be emptied in place at any moment.
+                if let Some(mark) = mark
+                    && Mark::of(&file, mark.size)? != mark
+                {
+                    return Err(io::Error::other("it was replaced while it was read"));
+                }
+                Ok(bytes.into())
             });
             async { reading.await? }
         };
@@ -97,7 +129,7 @@ fn walk(root: &Path, glob: &Glob) -> Result<Vec<Found>, Error> {
     Ok(matches.best())
 }
 
-fn outline(path: &FileName, piece_bytes: u32) -> io::Result<Option<Outline>> {
+fn outline(path: &FileName, piece_bytes: u32) -> io::Result<Option<(Mark, Outline)>> {
     let metadata = match fs::metadata(path.as_str()) {
         Err(error)
             if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
@@ -133,5 +165,23 @@ fn outline(path: &FileName, piece_bytes: u32) -> io::Result<Option<Outline>> {
     };
     let pieces = (0..size).step_by(piece_bytes as usize).map(placed).collect::<io::Result<_>>()?;
     let modified = Timestamp(1000 * metadata.mtime().max(0) as u64);
-    Ok(Some(Outline { pieces, modified }))
+    Ok(Some((Mark::of(&file, size)?, Outline { pieces, modified })))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_log_may_grow_while_it_is_read_and_may_not_be_rotated() {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let path = FileName::from(log.path().to_str().unwrap());
+        fs::write(&log, "one\n").unwrap();
+        let (mark, _) = open(path.clone(), 4096).await.unwrap().unwrap();
+        let front = || read(path.clone(), Some(mark), 0..4).try_collect::<Vec<_>>();
+        fs::write(&log, "one\ntwo\n").unwrap();
+        assert_eq!(front().await.unwrap().concat(), b"one\n");
+        fs::write(&log, "three\nfour\n").unwrap();
+        assert!(front().await.unwrap_err().to_string().contains("replaced"));
+    }
 }

@@ -14,7 +14,11 @@ use dunlin_placement::Store;
 use futures::{Stream, StreamExt, TryStreamExt, future::join_all, stream};
 use serde::{Deserialize, Serialize};
 
-use super::{Outline, Site, disk, split_url};
+use super::{
+    Outline, Site,
+    disk::{self, Mark},
+    split_url,
+};
 use crate::{
     Error,
     source::{Found, Glob},
@@ -28,7 +32,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 enum Request {
     Find(String),
     Open(String, u32),
-    Read(String, Range<u64>),
+    Read(String, Option<Mark>, Range<u64>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -68,11 +72,13 @@ async fn answer(allowed: &[PathBuf], request: Request) -> Result<Bytes, Refusal>
             check(&path)?;
             Ok(codec::encode(&disk::open(path.as_str().into(), piece_bytes).await.map_err(failed)?))
         }
-        Request::Read(path, range) => {
+        Request::Read(path, mark, range) => {
             check(&path)?;
             let range = range.start..range.end.min(range.start.saturating_add(READ_BYTES));
-            let chunks: Vec<_> =
-                disk::read(path.as_str().into(), range).try_collect().await.map_err(failed)?;
+            let chunks: Vec<_> = disk::read(path.as_str().into(), mark, range)
+                .try_collect()
+                .await
+                .map_err(failed)?;
             Ok(chunks.concat().into())
         }
     }
@@ -101,7 +107,7 @@ async fn ask_node(
 }
 
 fn nodes_of(site: &Site) -> Vec<NodeId> {
-    if let Site::Folder(nodes) = site { nodes.clone() } else { Vec::new() }
+    if let Site::Folder(nodes, _) = site { nodes.clone() } else { Vec::new() }
 }
 
 async fn ask(store: &Store, site: &Site, request: Request) -> Result<Bytes, Error> {
@@ -124,14 +130,18 @@ pub async fn find(store: &Store, site: &Site, pattern: &str) -> Result<Vec<Found
     Ok(codec::decode(&ask(store, site, Request::Find(pattern.into())).await?)?)
 }
 
-pub async fn open(store: &Store, site: &Site, path: &str) -> Result<Option<Outline>, Error> {
+/// With the site that its readers are to be given.
+pub async fn open(
+    store: &Store,
+    site: &Site,
+    path: &str,
+) -> Result<Option<(Site, Outline)>, Error> {
     let request = Request::Open(path.into(), store.ring().settings.extent_bytes);
-    let mut outline: Option<Outline> = codec::decode(&ask(store, site, request).await?)?;
-    outline
-        .iter_mut()
-        .flat_map(|it| &mut it.pieces)
-        .for_each(|piece| piece.holders = nodes_of(site));
-    Ok(outline)
+    let opened: Option<(Mark, Outline)> = codec::decode(&ask(store, site, request).await?)?;
+    Ok(opened.map(|(mark, mut outline)| {
+        outline.pieces.iter_mut().for_each(|piece| piece.holders = nodes_of(site));
+        (Site::Folder(nodes_of(site), Some(mark)), outline)
+    }))
 }
 
 pub fn read(
@@ -140,9 +150,10 @@ pub fn read(
     path: String,
     range: Range<u64>,
 ) -> impl Stream<Item = Result<Bytes, Error>> {
+    let mark = if let Site::Folder(_, mark) = &site { *mark } else { None };
     let read = move |start: u64| {
         let (store, site, request) =
-            (store.clone(), site.clone(), Request::Read(path.clone(), start..range.end));
+            (store.clone(), site.clone(), Request::Read(path.clone(), mark, start..range.end));
         async move { ask(&store, &site, request).await }
     };
     stream::iter((range.start..range.end).step_by(READ_BYTES as usize)).then(read)
@@ -185,7 +196,7 @@ pub async fn settle(store: &Store, text: &str) -> Result<Site, Error> {
             "no node that answers allows {text}: start one with --set allow_folders=FOLDER"
         )
         .into()),
-        [alike] => Ok(Site::Folder(alike.clone())),
+        [alike] => Ok(Site::Folder(alike.clone(), None)),
         several => Err(Error::Failed(format!(
             "nodes have different files at {text}: name each that is meant, as in file://{}{pattern} and file://{}{pattern}",
             several[0][0], several[1][0]

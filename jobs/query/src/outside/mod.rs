@@ -32,8 +32,10 @@ pub enum Site {
     Table,
     /// With the ETag of the object that is meant, once there is one.
     Bucket(Arc<Bucket>, Option<String>),
-    /// On the disk of any of these nodes, which allow it.
-    Folder(Vec<NodeId>),
+    /// On the disk of any of these nodes, which allow it. With the file's mark, once there is one.
+    Folder(Vec<NodeId>, Option<disk::Mark>),
+    /// A file of a command that has no swarm, once it has been opened.
+    Local(disk::Mark),
 }
 
 impl std::fmt::Debug for Site {
@@ -70,7 +72,7 @@ pub fn split_url(text: &str) -> (&str, &str) {
 
 impl Site {
     pub fn is_outside(&self) -> bool {
-        matches!(self, Self::Bucket(..) | Self::Folder(_))
+        matches!(self, Self::Bucket(..) | Self::Folder(..))
     }
 
     /// The files that match `text`, of a site that is outside.
@@ -105,7 +107,7 @@ impl Site {
                 let opened = bucket.open(path, piece_bytes).await?;
                 opened.map(|(tag, outline)| (Self::Bucket(bucket.clone(), tag), outline))
             }
-            _ => folder::open(store, self, path).await?.map(|outline| (self.clone(), outline)),
+            _ => folder::open(store, self, path).await?,
         })
     }
 

@@ -239,7 +239,9 @@ impl Origin {
             Site::Script if self.folder.is_some() => {
                 let outline =
                     disk::open(path.clone(), self.store.ring().settings.extent_bytes).await?;
-                outline.map(|it| unstored(Site::Script, Reader::Disk(path.clone(), None), it))
+                outline.map(|(mark, it)| {
+                    unstored(Site::Local(mark), Reader::Disk(path.clone(), Some(mark), None), it)
+                })
             }
             Site::Script => match self.store.files().snapshot(&path.as_str().parse()?).await? {
                 Some(snapshot) => Some(self.stored(path.clone(), Site::Script, snapshot).await?),

@@ -118,7 +118,7 @@ async fn rows(bytes: &[u8], (name, options): Using, lengths: &[usize]) -> Result
             holders: Vec::new(),
         });
     }
-    let (reader, at) = (Reader::Disk(path.clone(), None), Location::empty());
+    let (reader, at) = (Reader::Disk(path.clone(), None, None), Location::empty());
     let file = Arc::new(File {
         path: path.clone(),
         site: Default::default(),
