@@ -138,6 +138,17 @@ impl Journal {
         Ok(codec::decode_front::<Checkpoint>(&batch)?.1.into())
     }
 
+    /// Copies the unsent lines to a temporary file that outlives this process.
+    pub fn save_unsent(&self) -> io::Result<PathBuf> {
+        let numbers: Vec<u64> = self.batches.lock().unsent.keys().copied().collect();
+        let mut file = tempfile::Builder::new().prefix("dunlin-unsent-").tempfile()?;
+        for number in numbers {
+            file.write_all(&self.lines(number)?)?;
+        }
+        file.as_file().sync_all()?;
+        Ok(file.keep()?.1)
+    }
+
     /// Not fsynced: if it is undone, the batch is sent again and the swarm knows it.
     pub fn mark_sent(&self, number: u64) -> io::Result<()> {
         let sent = |number| self.folder.join(format!("{number}.sent"));

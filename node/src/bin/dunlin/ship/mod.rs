@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use dunlin::{AppendOptions, ErrorKind, Files, Written};
 use tokio::sync::{oneshot, watch};
 
@@ -66,14 +66,36 @@ pub async fn follow(
 
     let sending = send(global, path, &options, &journal, newest);
     tokio::pin!(sending);
-    tokio::select! {
-        sent = &mut sending => sent?,
+    // `None` if it was stopped before its input had ended.
+    let sent = tokio::select! {
+        sent = &mut sending => Some(sent),
         signal = stop_signal() => {
-            let drained = async { while journal.next_unsent().is_some() { tokio::time::sleep(POLL).await } };
-            tokio::select! { _ = sending => {}, _ = tokio::time::timeout(LAST_CHANCE, drained) => {} }
-            return Ok(signal?);
+            signal?;
+            // What is still in a pipe cannot be read again later, so its end is waited for.
+            let drained = async {
+                while scratch.is_some() || journal.next_unsent().is_some() {
+                    tokio::time::sleep(POLL).await;
+                }
+            };
+            tokio::select! {
+                sent = &mut sending => Some(sent),
+                _ = tokio::time::timeout(LAST_CHANCE, drained) => None,
+            }
         }
+    };
+    // The journal of standard input ends with this process.
+    if scratch.is_some() && journal.next_unsent().is_some() {
+        let saved =
+            journal.save_unsent().context("cannot save the unsent lines, which are lost")?;
+        print::note(format!("the unsent lines are in {}", saved.display()));
+        print::note("the first of them may have landed all the same");
+        return match sent {
+            Some(Err(error)) if !exit::is_closed_pipe(&error) => Err(error),
+            _ => Err(anyhow!("stopped before every line was sent")),
+        };
     }
+    let Some(sent) = sent else { return Ok(()) };
+    sent?;
     reading.await?.context("cannot read the file, or write its journal")
 }
 
