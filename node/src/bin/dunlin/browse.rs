@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::{cli::Global, print};
+use crate::{changes, cli::Global, exit, print};
 
 const REMOVED_AT_ONCE: usize = 32;
 const EXTENTS_SHOWN: usize = 20;
@@ -130,12 +130,19 @@ pub async fn stat(global: &Global, path: &str) -> Result<()> {
 
 pub async fn remove(global: &Global, args: RemoveArgs) -> Result<()> {
     // Always strict, so that a stale listing cannot pass for all there is.
-    let (files, mut removed) = (global.peer().await?.files(), 0);
+    let (files, mut removed) = (global.peer().await?.files(), 0_usize);
     for path in &args.paths {
-        removed += match args.recursive {
-            true => remove_all(&files, path).await?,
-            false => remove_one(&files, path).await.map(|()| 1)?,
+        let outcome = match args.recursive {
+            true => remove_all(&files, path, &mut removed).await,
+            false => remove_one(&files, path).await.map(|()| removed += 1),
         };
+        match outcome {
+            Err(error) if removed > 0 => {
+                let stay = format!("{removed} of the files were removed");
+                return Err(exit::after_changes(error, &stay));
+            }
+            outcome => outcome?,
+        }
     }
     if global.json { print::json(&json!({ "removed": removed })) } else { Ok(()) }
 }
@@ -152,21 +159,21 @@ async fn remove_one(files: &Files, path: &str) -> Result<()> {
     }
 }
 
-async fn remove_all(files: &Files, path: &str) -> Result<usize> {
-    let remove = async |listed| match listed {
-        Listed::File(file) => match files.remove(&file.path).await {
+async fn remove_all(files: &Files, path: &str, removed: &mut usize) -> Result<()> {
+    let remove = |listed: dunlin::Result<Listed>| async move {
+        let Listed::File(file) = listed? else { return anyhow::Ok(()) };
+        match files.remove(&file.path).await {
             // Another client was quicker, which comes to the same.
             Err(error) if error.kind() == dunlin::ErrorKind::NotFound => Ok(()),
-            outcome => outcome,
-        },
-        _ => Ok(()),
+            outcome => Ok(outcome?),
+        }
     };
-    let removals = matching(files, path, true).await?.map_ok(remove);
-    let count = async |count, ()| Ok(count + 1);
-    match removals.try_buffer_unordered(REMOVED_AT_ONCE).try_fold(0, count).await? {
-        0 => bail!("cannot remove {path}: no such file or folder"),
-        removed => Ok(removed),
+    let (listing, before) = (matching(files, path, true).await?, *removed);
+    changes::make(listing.map(remove), REMOVED_AT_ONCE, removed).await?;
+    if *removed == before {
+        bail!("cannot remove {path}: no such file or folder");
     }
+    Ok(())
 }
 
 pub async fn seal(global: &Global, path: &str) -> Result<()> {

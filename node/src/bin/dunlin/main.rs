@@ -2,6 +2,7 @@
 
 mod allocator;
 mod browse;
+mod changes;
 mod cli;
 mod connect;
 mod download;

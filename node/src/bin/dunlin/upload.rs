@@ -14,6 +14,7 @@ use indicatif::ProgressBar;
 use walkdir::WalkDir;
 
 use crate::{
+    changes,
     cli::{Consistency, Global},
     exit::{self, Failure, wrong_call},
     print, progress, ship,
@@ -179,12 +180,20 @@ async fn put_folder(
     }
     let progress = progress::transfer(path, Some(found.iter().map(|(size, ..)| size).sum()));
     let (small, large): (Vec<_>, _) = found.iter().partition(|(size, ..)| *size < SMALL_FILE_BYTES);
+    let mut made = 0;
     for (some, at_once) in [(small, SMALL_FILES_AT_ONCE), (large, 1)] {
         let put = async |(_, local, path): &(u64, PathBuf, String)| {
             let source = Source::open(local)?;
             source.pour(files.start_put(path, options.clone()).await?, &progress).await.map(drop)
         };
-        stream::iter(some).map(Ok).try_for_each_concurrent(at_once, put).await?;
+        let puts = stream::iter(some).map(put);
+        match changes::make(puts, at_once, &mut made).await {
+            Err(error) if made > 0 => {
+                let stay = format!("{made} of {} files were put, and stay", found.len());
+                return Err(exit::after_changes(error, &stay));
+            }
+            outcome => outcome?,
+        }
     }
     Ok(found.len())
 }

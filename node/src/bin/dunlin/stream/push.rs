@@ -2,9 +2,9 @@
 
 use std::{fs::File, io::Seek, os::fd::AsFd, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use clap::Args;
-use dunlin::{Batch, ErrorKind, PushOptions, Pushed, Pusher};
+use dunlin::{Batch, PushOptions, Pushed, Pusher};
 
 use super::lines::Lines;
 use crate::{cli::Global, exit, print};
@@ -111,13 +111,7 @@ pub async fn push(
     let outcome = send(file, &mut pusher, &mut total).await;
     let stay = format!("the {} events of earlier batches are stored, and stay", total.stored);
     match outcome {
-        // Exit 4 would say that nothing was changed.
-        Err(error) if total.stored > 0 && exit::kind(&error) != Some(ErrorKind::Unknown) => {
-            let message = format!("{error:#}");
-            let lines: Vec<_> =
-                message.lines().filter(|it| !it.contains("nothing was changed")).collect();
-            bail!("{}\n  {stay}", lines.join("\n"))
-        }
+        Err(error) if total.stored > 0 => return Err(exit::after_changes(error, &stay)),
         outcome => outcome?,
     }
     if global.json { print::json(&total) } else { Ok(()) }
