@@ -1,7 +1,7 @@
 //! An object's tags. Changing them leaves its ETag and its time as they are.
 
-use dunlin_placement::{Condition, Touch};
-use s3s::{S3ErrorCode, S3Request, S3Response, S3Result, dto::*, s3_error};
+use dunlin_placement::{Condition, Error as Cause, Touch};
+use s3s::{S3Request, S3Response, S3Result, dto::*, s3_error};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -51,13 +51,13 @@ impl Caller {
         let path = self.writable(bucket, key)?;
         for _ in 0..MAX_TRIES {
             let Object { snapshot, traits } = self.object(bucket, key).await?;
-            let (label, same_file) = (
+            let (label, same_label) = (
                 Traits { tags: tags.clone(), ..traits }.label(),
-                Condition::IfGeneration(snapshot.summary.generation),
+                Condition::IfLabelled(snapshot.labelled),
             );
-            match self.files().relabel(&path, label, same_file, Touch::KeepTime).await.for_s3() {
-                Err(replaced) if *replaced.code() == S3ErrorCode::NoSuchKey => {}
-                outcome => return outcome.map(drop),
+            match self.files().relabel(&path, label, same_label, Touch::KeepTime).await {
+                Err(Cause::WrongVersion { .. } | Cause::NotFound) => {}
+                outcome => return outcome.for_s3().map(drop),
             }
         }
         Err(conflict())

@@ -1,6 +1,8 @@
 //! Putting, appending to and copying objects.
 
-use dunlin_placement::{Attributes, Condition, FilePath, Fingerprint, Summary, Touch};
+use dunlin_placement::{
+    Attributes, Condition, Error as Cause, FilePath, Fingerprint, Summary, Touch,
+};
 use http::HeaderMap;
 use s3s::{S3Request, S3Response, S3Result, dto::*, s3_error};
 
@@ -189,10 +191,10 @@ impl Caller {
         let (file, checksum) = (&snapshot.summary, traits.making.checksum.clone());
         let (etag, checksum) = if snapshot.path == path && input.checksum_algorithm.is_none() {
             // The bytes stay, and with them whatever is being appended.
-            let same_file = Condition::IfGeneration(file.generation);
+            let same_label = Condition::IfLabelled(snapshot.labelled);
             Conditions::on(&path, &headers).for_writing(Some(file))?;
-            match self.files().relabel(&path, traits.label(), same_file, Touch::SetTime).await {
-                Err(dunlin_placement::Error::NotFound) => return Err(conflict()),
+            match self.files().relabel(&path, traits.label(), same_label, Touch::SetTime).await {
+                Err(Cause::WrongVersion { .. } | Cause::NotFound) => return Err(conflict()),
                 outcome => outcome.for_s3().map(|_| (etag(&path, file), checksum))?,
             }
         } else {
