@@ -202,7 +202,7 @@ impl Files {
 
     /// What lies directly in `folder`, in order. It shows every write acknowledged before it.
     pub fn list(&self, folder: &str) -> BoxStream<'static, Result<Listed>> {
-        self.listing(folder, false, None)
+        self.lazy_listing(folder, false)
     }
 
     /// Every file under `folder`, in order. `/logs` does not match `/logs2`.
@@ -213,49 +213,58 @@ impl Files {
                 Listed::Folder { .. } => None,
             })
         };
-        self.listing(folder, true, None).try_filter_map(file).boxed()
+        self.lazy_listing(folder, true).try_filter_map(file).boxed()
     }
 
-    pub(crate) fn listing(
+    fn lazy_listing(&self, folder: &str, recursive: bool) -> BoxStream<'static, Result<Listed>> {
+        let (files, folder) = (self.clone(), folder.to_owned());
+        let begin = async move {
+            match files.listing(&folder, recursive, None).await {
+                Ok((listing, _)) => listing,
+                Err(error) => stream::iter([Err(error)]).boxed(),
+            }
+        };
+        stream::once(begin).flatten().boxed()
+    }
+
+    /// What [`Files::list`] shows, or [`Files::walk`] if `recursive`, past the path `after`. Beside
+    /// it comes whether it is stale, which an empty listing has no entry to say.
+    pub async fn listing(
         &self,
         folder: &str,
         recursive: bool,
         after: Option<String>,
-    ) -> BoxStream<'static, Result<Listed>> {
+    ) -> Result<(BoxStream<'static, Result<Listed>>, bool)> {
         let mut prefix = format!("/{}", folder.strip_prefix('/').unwrap_or(folder));
-        if prefix != "/"
-            && let Err(error) = folder.parse::<FilePath>().doing("use that path")
-        {
-            return stream::iter([Err(error)]).boxed();
+        if prefix != "/" {
+            folder.parse::<FilePath>().doing("use that path")?;
         }
         if !prefix.ends_with('/') {
             prefix.push('/');
         }
         let (files, action) = (self.clone(), format!("list {prefix}"));
-        let begin = async move {
-            let (inner, may_be_stale) = (&files.inner, files.consistency == Consistency::Available);
-            let strict = if may_be_stale { inner.impatient() } else { inner.clone() };
-            let grant = (*files.peer.grant).clone();
-            let wanted = Listing { after, grant, ..Listing::new(&prefix, recursive) };
-            let (listing, stale) = match strict.listing(wanted.clone()).into_future().await {
-                (Some(Err(Cause::Unavailable(_))), _) if may_be_stale => {
-                    (inner.listing(Listing { is_stale: true, ..wanted }), true)
-                }
-                (None, _) => (stream::empty().boxed(), false),
-                (first, rest) => (stream::iter(first).chain(rest).boxed(), false),
-            };
-            listing.map(move |listed| {
-                // The stream keeps its peer running.
-                let _ = &files;
-                Ok(match listed.doing(&action)? {
-                    placement::Listed::File(path, file) => {
-                        Listed::File(FileInfo::of(&path, &file, stale))
-                    }
-                    placement::Listed::Folder(path) => Listed::Folder { path, stale },
-                })
-            })
+        let (inner, may_be_stale) = (&self.inner, self.consistency == Consistency::Available);
+        let strict = if may_be_stale { inner.impatient() } else { inner.clone() };
+        let grant = (*self.peer.grant).clone();
+        let wanted = Listing { after, grant, ..Listing::new(&prefix, recursive) };
+        let (listing, stale) = match strict.listing(wanted.clone()).into_future().await {
+            (Some(Err(Cause::Unavailable(_))), _) if may_be_stale => {
+                (inner.listing(Listing { is_stale: true, ..wanted }), true)
+            }
+            (None, _) => (stream::empty().boxed(), false),
+            (first, rest) => (stream::iter(first).chain(rest).boxed(), false),
         };
-        stream::once(begin).flatten().boxed()
+        let listing = listing.map(move |listed| -> Result<Listed> {
+            // The stream keeps its peer running.
+            let _ = &files;
+            Ok(match listed.doing(&action)? {
+                placement::Listed::File(path, file) => {
+                    Listed::File(FileInfo::of(&path, &file, stale))
+                }
+                placement::Listed::Folder(path) => Listed::Folder { path, stale },
+            })
+        });
+        Ok((listing.boxed(), stale))
     }
 
     /// Makes a file refuse all further appends. It can still be replaced or removed.

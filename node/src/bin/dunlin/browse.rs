@@ -37,6 +37,7 @@ pub struct RemoveArgs {
 }
 
 /// The file named `prefix`, if there is one, and then what is in the folder of that name.
+/// It warns if that is stale.
 async fn matching(
     files: &Files,
     prefix: &str,
@@ -44,11 +45,8 @@ async fn matching(
 ) -> Result<BoxStream<'static, dunlin::Result<Listed>>> {
     let is_folder = prefix.is_empty() || prefix.ends_with('/');
     let file = if is_folder { None } else { files.stat(prefix).await? };
-    let within = if recursive {
-        files.walk(prefix).map_ok(Listed::File).boxed()
-    } else {
-        files.list(prefix)
-    };
+    let (within, is_stale) = files.listing(prefix, recursive, None).await?;
+    print::warn_if_stale(is_stale || file.as_ref().is_some_and(|file| file.stale));
     Ok(stream::iter(file.map(Listed::File).map(Ok)).chain(within).boxed())
 }
 
@@ -56,14 +54,13 @@ pub async fn list(global: &Global, args: ListArgs) -> Result<()> {
     let mut listing = matching(&global.files().await?, &args.prefix, args.recursive).await?;
     let mut out = BufWriter::new(print::raw_stdout()?);
     // Written as it comes, so that a million files take no more memory than ten.
-    let (mut separator, mut has_warned) = ("[", false);
+    let mut separator = "[";
     while let Some(listed) = listing.try_next().await? {
         let (path, file, stale) = match &listed {
             Listed::File(file) => (&file.path, Some(file), file.stale),
             Listed::Folder { path, stale, .. } => (path, None, *stale),
             _ => continue,
         };
-        print::warn_if_stale(stale && !std::mem::replace(&mut has_warned, true));
         if global.json {
             let folder = || json!({ "path": path, "size": null, "modified": null });
             let mut entry = file.map_or_else(|| Ok(folder()), serde_json::to_value)?;

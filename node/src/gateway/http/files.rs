@@ -183,13 +183,13 @@ pub struct ListQuery {
 
 pub async fn list(Extension(peer): Caller, Query(query): Query<ListQuery>) -> Reply<Json<Value>> {
     let limit = page_size(query.limit, DEFAULT_LISTED, MAX_LISTED)?;
-    let listing =
-        query.consistency.files(&peer).listing(&query.folder, query.recursive, query.after);
+    let files = query.consistency.files(&peer);
+    let (listing, is_stale) = files.listing(&query.folder, query.recursive, query.after).await?;
     let found: Vec<_> = listing.take(limit + 1).try_collect().await?;
-    let (mut files, mut folders, mut last, mut is_stale) = (Vec::new(), Vec::new(), None, false);
+    let (mut files, mut folders, mut last) = (Vec::new(), Vec::new(), None);
     for listed in found.iter().take(limit) {
-        let (Listed::File(FileInfo { path, stale, .. }) | Listed::Folder { path, stale }) = listed;
-        (last, is_stale) = (Some(path), *stale);
+        let (Listed::File(FileInfo { path, .. }) | Listed::Folder { path, .. }) = listed;
+        last = Some(path);
         match listed {
             Listed::File(file) => files.push(file),
             Listed::Folder { .. } => folders.push(path),
