@@ -10,7 +10,7 @@ use super::{
     problem::Reply,
     rowset::{Format, deliver},
 };
-use crate::{Error, ErrorKind, JobReport, error::Doing, gateway::Shared};
+use crate::{Error, ErrorKind, JobReport, gateway::Shared};
 
 const DEFAULT_JOBS: usize = 50;
 const MAX_JOBS: usize = 1000;
@@ -57,6 +57,5 @@ pub async fn rows(
         )
         .into());
     }
-    let place = shared.room.for_script().await.doing("wait for the job")?;
-    deliver(&shared, peer.jobs().watch(&id)?, query.format, place).await
+    deliver(&shared, peer.jobs().watch(&id)?, query.format, None).await
 }

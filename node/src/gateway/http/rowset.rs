@@ -26,6 +26,7 @@ use serde_json::{Value, json};
 use super::problem::{Problem, Reply};
 use crate::{
     Error, ErrorKind, Job,
+    error::Doing,
     gateway::{Shared, room::Place},
 };
 
@@ -47,7 +48,7 @@ pub enum Format {
     Table,
 }
 
-/// Waits for the job, and streams its rows.
+/// Waits for the job, and streams its rows. With no `place`, it takes one when the job has ended.
 pub async fn deliver(
     shared: &Arc<Shared>,
     job: Job,
@@ -55,6 +56,10 @@ pub async fn deliver(
     place: Place,
 ) -> Reply<Response> {
     let (id, answer) = (job.id(), job.wait().await.map_err(Problem::of_job)?);
+    let place = match place {
+        None => shared.room.for_script().await.doing("read the job's rows")?,
+        held => held,
+    };
     let warnings = answer.warnings().to_vec();
     let (schema, mut batches) = shared.rows(answer, place);
     // Rows that are read from their files as they are asked for mostly fail at once, if at all.
