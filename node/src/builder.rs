@@ -193,7 +193,7 @@ impl Builder {
         let running =
             Running::new(rpc.clone(), secret.clone()).with(&supervisor, &folder, limits.clone());
 
-        let remembered = folder.card().map(|card| card.listen.to_string());
+        let remembered = folder.card()?.map(|card| card.listen.to_string());
         let listen = self.listen.clone().or(remembered);
         let listen = address(listen.as_deref().unwrap_or(DEFAULT_LISTEN))?;
         let bound = transport.listen(&listen, rpc.router.clone()).await;
@@ -307,7 +307,7 @@ impl Builder {
     ) -> Result<NodeConfig, Cause> {
         let known = storage.member();
         let listen = listen.with_port(bound.port());
-        let has_moved = folder.card().is_none_or(|card| card.listen != listen);
+        let has_moved = folder.card()?.is_none_or(|card| card.listen != listen);
         let address = match (&self.advertise, known) {
             (Some(advertised), _) => address(advertised)?,
             (None, Some(known)) if !has_moved => known.contact.address.clone(),

@@ -85,8 +85,17 @@ impl NodeFolder {
         self.write("secret", &format!("{}\n", secret.reveal()))
     }
 
-    pub fn card(&self) -> Option<Card> {
-        serde_json::from_str(&self.read("node.json").ok()??).ok()
+    pub fn card(&self) -> io::Result<Option<Card>> {
+        let read = || -> io::Result<Option<Card>> {
+            let Some(text) = self.read("node.json")? else { return Ok(None) };
+            Ok(Some(serde_json::from_str(&text)?))
+        };
+        read().map_err(|error| {
+            io::Error::other(format!(
+                "its file `node.json` cannot be read: {error}\n  \
+                 delete it, and give the node its addresses again"
+            ))
+        })
     }
 
     pub fn keep_card(&self, card: &Card) -> io::Result<()> {
@@ -94,7 +103,7 @@ impl NodeFolder {
     }
 
     pub fn note_ending(&self, cause: &dunlin_placement::Error) {
-        if let (dunlin_placement::Error::Removed(_), Some(card)) = (cause, self.card()) {
+        if let (dunlin_placement::Error::Removed(_), Ok(Some(card))) = (cause, self.card()) {
             self.keep_card(&Card { removed: true, ..card }).ok();
         }
     }

@@ -192,7 +192,9 @@ impl LocalSwarm {
         command.args(["--http", &node.http, "--s3", &node.s3, "--flight", &node.flight]);
         command.args(node.zone.iter().flat_map(|zone| ["--zone", zone]));
         // Only a swarm that never ran is founded: a wiped first node must not found another.
-        let is_new = self.plan.nodes.iter().all(|node| self.id(node).is_none());
+        let has_no_card =
+            |node: &LocalNode| matches!(self.dir(node).join("node.json").try_exists(), Ok(false));
+        let is_new = self.plan.nodes.iter().all(has_no_card);
         let mut others = self.addresses();
         others.retain(|addr| *addr != node.addr);
         if is_new && node.name == self.plan.nodes[0].name {
