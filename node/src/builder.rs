@@ -116,6 +116,7 @@ impl Builder {
     }
 
     /// Sets one of [`Builder::NODE_SETTINGS`] for this node, or a setting of the whole swarm.
+    /// The swarm's are changed only at the node's first start. Later, use [`Peer::set`].
     pub fn set(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.settings.push((key.into(), value.into()));
         self
@@ -208,6 +209,7 @@ impl Builder {
         let indexes = futures::join!(open_index("log"), open_index("catalog")).into();
         let replaces = self.replaces.as_deref().map(node_id).transpose()?;
         let storage = Storage::open(&rpc, &supervisor, disk.clone(), indexes, replaces).await?;
+        let is_new = storage.member().is_none() && folder.card()?.is_none();
         let config = self.config(entry, &storage, &folder, &listen, bound)?;
         let store = Store::node(rpc.clone(), &supervisor, storage, config).await;
         let store = store.inspect_err(|cause| folder.note_ending(cause))?;
@@ -226,8 +228,8 @@ impl Builder {
         folder.keep_secret(&secret)?;
         let id = rpc.router.id().map(|id| id.to_string()).unwrap_or_default();
         folder.keep_card(&Card { id, listen: listen.with_port(bound.port()), removed: false })?;
-        // Behind, since a restart must not wait for a majority.
-        env.spawn(apply_settings(store.clone(), self.settings));
+        // Behind, since a start must not wait for a majority.
+        env.spawn(apply_settings(store.clone(), self.settings, is_new));
         #[cfg(feature = "query")]
         let running = running.over(self.facilities.folder.clone());
         let peer = Peer::new(store, running);
@@ -346,13 +348,20 @@ fn no_secret() -> Cause {
     )
 }
 
-async fn apply_settings(store: Store, changes: Vec<(String, String)>) {
+/// Only a new node changes them: a restart would undo whatever has been set since.
+async fn apply_settings(store: Store, changes: Vec<(String, String)>, is_new: bool) {
     let current = store.ring().settings.clone();
     let mut wanted = current.clone();
     changes.iter().for_each(|(key, value)| drop(wanted.set(key, value)));
-    if wanted != current
-        && let Err(error) = store.set(&changes).await
-    {
+    if wanted == current {
+        return;
+    }
+    if !is_new {
+        tracing::warn!(
+            given = ?changes,
+            "the swarm's settings differ, and a restart leaves them: use `dunlin settings set`"
+        );
+    } else if let Err(error) = store.set(&changes).await {
         tracing::warn!(%error, "the swarm's settings were not changed");
     }
 }
