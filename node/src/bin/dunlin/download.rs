@@ -16,6 +16,8 @@ use indicatif::ProgressBar;
 
 use crate::{cli::Global, exit::unless_interrupted, print, progress};
 
+const TABLES: &str = "/.dunlin/tables/";
+
 #[derive(Args)]
 pub struct CatArgs {
     path: String,
@@ -114,12 +116,24 @@ pub async fn get(global: &Global, GetArgs { path, local, recursive }: GetArgs) -
 async fn get_folder(files: &Files, folder: &str, local: &Path) -> Result<usize> {
     let folder = format!("/{}", folder.strip_prefix('/').unwrap_or(folder));
     let prefix_bytes = folder.strip_suffix('/').unwrap_or(&folder).len() + 1;
+    if folder == "/" && files.list(TABLES).try_next().await?.is_some() {
+        print::note("warning: tables are not copied; `COPY name TO \"/path\"` makes a file of one");
+    }
     let (mut found, mut left_out, mut listing) = (0, 0, files.walk(&folder));
     while let Some(file) = listing.try_next().await? {
         found += 1;
         let reader = files.open(&file.path).await?;
         let saved = async {
-            let target = inside(local, &file.path[prefix_bytes..])?;
+            let name = &file.path[prefix_bytes..];
+            // S3's clients mark a folder with an empty object.
+            if file.path.ends_with('/') && file.size == 0 {
+                let target = match name.strip_suffix('/') {
+                    Some(name) => inside(local, name)?,
+                    None => local.to_owned(),
+                };
+                return anyhow::Ok(fs::create_dir_all(target)?);
+            }
+            let target = inside(local, name)?;
             target.parent().map(fs::create_dir_all).transpose()?;
             save(&reader, &target).await
         };
