@@ -4,13 +4,15 @@ use std::{io, time::Duration};
 
 use anyhow::{Result, bail};
 use clap::Subcommand;
-use dunlin::{ErrorKind, Fault, FsckOptions, NodeState, NodeStatus, Peer};
+use dunlin::{ErrorKind, Fault, FsckOptions, NodeState, NodeStatus, Peer, Status};
 use indicatif::{ProgressBar, ProgressFinish};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::{cli::Global, exit::wrong_call, fsck, print};
 
 const POLL: Duration = Duration::from_millis(250);
+/// How long a removal stands still before that is said, and said again.
+const STALL: Duration = Duration::from_secs(20);
 const LOSSES_SHOWN: usize = 20;
 
 #[derive(Subcommand)]
@@ -65,10 +67,19 @@ pub async fn run(
         peer.drain_node(&id).await?;
     }
 
+    print::note(format!("waiting for {id} to leave; Ctrl-C ends only the wait"));
     let progress =
         ProgressBar::new(node.extents.unwrap_or(0)).with_finish(ProgressFinish::AndClear);
     let mut is_dismissed = force;
+    let (mut left, mut since) = (node.extents, Instant::now());
     while let Some(now) = find(&peer, &id).await? {
+        if now.extents != left {
+            (left, since) = (now.extents, Instant::now());
+        } else if since.elapsed() >= STALL {
+            let cause = hindrance(&peer.status().await?, &now);
+            progress.suspend(|| print::note(format!("still waiting for {id}: {cause}")));
+            since = Instant::now();
+        }
         progress.set_position(node.extents.unwrap_or(0).saturating_sub(now.extents.unwrap_or(0)));
         // It cannot hand anything on, and need not if others have it all.
         if now.state == NodeState::Down && !is_dismissed {
@@ -87,6 +98,16 @@ pub async fn run(
         sleep(POLL).await;
     }
     if global.json { print::json(&peer.status().await?) } else { Ok(()) }
+}
+
+fn hindrance(status: &Status, node: &NodeStatus) -> String {
+    match node.extents {
+        _ if !status.available => "some paths have no majority; see `dunlin status`".into(),
+        Some(extents) if extents > 0 => {
+            format!("it holds {extents} extents, for which other nodes must be up and have room")
+        }
+        _ => "the change of members has not settled; see `dunlin status`".into(),
+    }
 }
 
 async fn confirm(peer: &Peer, id: &str, is_confirmed: bool) -> Result<()> {
