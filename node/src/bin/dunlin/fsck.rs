@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use dunlin::{Fault, FsckOptions, Problem};
+use dunlin::{Fault, Fsck, FsckOptions, Problem};
 
 use crate::{cli::Global, print};
 
@@ -35,19 +35,20 @@ pub async fn fsck(global: &Global, args: FsckArgs) -> Result<()> {
     let options = if args.deep { options.deep() } else { options };
     let report =
         global.peer().await?.fsck(if args.repair { options.repair() } else { options }).await?;
-    if global.json {
-        print::json(&report)?;
-    } else {
-        report.problems.iter().try_for_each(|problem| print::line(describe(problem)))?;
-        print::line(format!(
-            "{} files, {} extents: {} under-replicated, {} corrupt, {} lost",
-            report.files, report.extents, report.under_replicated, report.corrupt, report.lost
-        ))?;
-    }
+    // Looked at last: a closed pipe is no error, and must not hide the damage.
+    let printed = if global.json { print::json(&report) } else { show(&report) };
     ensure!(
         report.lost == 0,
         "some bytes are on no node that answers; `cat --skip-lost` reads the rest"
     );
     ensure!(report.corrupt == 0, "some copies are corrupt; they are being mended from good ones");
-    Ok(())
+    printed
+}
+
+fn show(report: &Fsck) -> Result<()> {
+    report.problems.iter().try_for_each(|problem| print::line(describe(problem)))?;
+    print::line(format!(
+        "{} files, {} extents: {} under-replicated, {} corrupt, {} lost",
+        report.files, report.extents, report.under_replicated, report.corrupt, report.lost
+    ))
 }
