@@ -1,6 +1,9 @@
 //! `dunlin node`.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
@@ -17,6 +20,8 @@ use crate::{
 };
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7400";
+/// So that a disk that keeps failing does not have its node join again and again without rest.
+const RESTART_PAUSE: Duration = Duration::from_secs(5);
 pub const SET_HELP: &str = "A setting of the swarm (see `dunlin settings`), or of a node: memory, slots, max_jobs, \
     max_queued, stream_cores, stream_bandwidth, allow_programs, allow_folders, max_connections, \
     max_body or client_timeout";
@@ -156,7 +161,11 @@ pub async fn serve(global: &Global, args: NodeArgs) -> Result<()> {
         peer.stop().await;
         match ending {
             Some(cause) if cause.kind() == ErrorKind::Damaged => {
-                tracing::error!(%cause, "starting again")
+                tracing::error!(%cause, "starting again");
+                tokio::select! {
+                    signal = &mut stop => return Ok(signal?),
+                    () = tokio::time::sleep(RESTART_PAUSE) => {}
+                }
             }
             Some(cause) if cause.kind() != ErrorKind::Removed => return Err(cause.into()),
             removal => {

@@ -1,5 +1,7 @@
 //! `dunlin tail`.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use clap::Args;
 use dunlin::{ErrorKind, Reader};
@@ -8,6 +10,7 @@ use futures::TryStreamExt;
 use crate::{cli::Global, download::copy_out, print};
 
 const STEP_BYTES: u64 = 128 << 10;
+const RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct TailArgs {
@@ -52,7 +55,9 @@ pub async fn tail(global: &Global, args: TailArgs) -> Result<()> {
         }
         let newer = loop {
             match reader.next_version().await {
-                Err(error) if error.kind() == ErrorKind::Unavailable => {}
+                Err(error) if error.kind() == ErrorKind::Unavailable => {
+                    tokio::time::sleep(RETRY).await
+                }
                 newer => break newer?,
             }
         };
