@@ -86,7 +86,7 @@ pub async fn run(
     let script = script_of(request).await?;
     if query.detach {
         let job = peer.run_detached(script).await.map_err(Problem::of_job)?;
-        return Ok((StatusCode::ACCEPTED, Json(json!({ "job": job.id() }))).into_response());
+        return Ok((StatusCode::ACCEPTED, Json(json!({ "id": job.id() }))).into_response());
     }
     deliver(&shared, peer.run(script).await.map_err(Problem::of_job)?, query.format, place).await
 }
