@@ -97,19 +97,21 @@ pub async fn get(global: &Global, GetArgs { path, local, recursive }: GetArgs) -
         let reader = files.open(&path).await?;
         return copy_out(&reader, whole(&reader), &mut print::raw_stdout()?).await;
     }
-    unless_interrupted(async {
-        if recursive && get_folder(&files, &path, &local).await? > 0 {
-            return Ok(());
+    let saved = unless_interrupted(async {
+        let found = if recursive { get_folder(&files, &path, &local).await? } else { 0 };
+        if found > 0 {
+            return Ok(found);
         }
         let reader = files.open(&path).await?;
         if local.is_dir() || local.as_os_str().as_encoded_bytes().ends_with(b"/") {
             let name = path.rsplit('/').next().unwrap_or_default();
             fs::create_dir_all(&local)?;
-            return save(&reader, &inside(&local, name)?).await;
+            return save(&reader, &inside(&local, name)?).await.map(|()| 1);
         }
-        save(&reader, &local).await
+        save(&reader, &local).await.map(|()| 1)
     })
-    .await
+    .await?;
+    if global.json { print::json(&serde_json::json!({ "files": saved })) } else { Ok(()) }
 }
 
 /// Returns how many files there were. One that cannot be saved does not stop the others.

@@ -52,10 +52,14 @@ pub async fn run(global: &Global, command: JobsCommand) -> Result<()> {
                 Some((format, rowset)) => {
                     unless_interrupted(rows::print(&rowset, format)).await.map(drop)
                 }
+                None if global.json => print::json(&answer.report()),
                 None => Ok(()),
             }
         }
-        JobsCommand::Cancel { id } => cancel(&peer, &id).await,
+        JobsCommand::Cancel { id } => match cancel(&peer, &id).await? {
+            job if global.json => print::json(&job),
+            _ => Ok(()),
+        },
     }
 }
 
@@ -67,14 +71,14 @@ pub async fn wait(job: Job) -> Result<Answer> {
     Ok(answer)
 }
 
-pub async fn cancel(peer: &Peer, id: &str) -> Result<()> {
+pub async fn cancel(peer: &Peer, id: &str) -> Result<JobReport> {
     let job = peer.jobs().cancel(id).await?;
     ensure!(
         job.state == JobState::Cancelled,
         "it is too late to cancel job {id}: it has {}",
         state(&job)
     );
-    Ok(())
+    Ok(job)
 }
 
 fn state(job: &JobReport) -> String {

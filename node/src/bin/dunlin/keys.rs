@@ -54,6 +54,9 @@ pub async fn run(global: &Global, command: KeysCommand) -> Result<()> {
                 ["NAME", "ACCESS_KEY", "MAY", "PREFIX", "CREATED"].map(String::from).into();
             print::columns([header].into_iter().chain(keys.list().await?.into_iter().map(row)))
         }
-        KeysCommand::Revoke { name } => Ok(keys.revoke(&name).await?),
+        KeysCommand::Revoke { name } => {
+            keys.revoke(&name).await?;
+            if global.json { print::json(&serde_json::json!({ "revoked": name })) } else { Ok(()) }
+        }
     }
 }

@@ -57,11 +57,12 @@ pub async fn run(
     if force {
         confirm(&peer, &id, yes).await?;
         peer.write_off_node(&id).await?;
-        if !peer.status().await?.available {
+        let status = peer.status().await?;
+        if !status.available {
             print::note(
                 "some paths still have no majority: remove the other nodes that are gone for good",
             );
-            return Ok(());
+            return if global.json { print::json(&status) } else { Ok(()) };
         }
     } else if node.state != NodeState::Down {
         peer.drain_node(&id).await?;

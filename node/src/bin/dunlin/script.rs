@@ -211,6 +211,10 @@ impl Runner {
                 print::note(format!("wrote {}", local.display()));
             }
         }
+        if self.json && (self.format.is_none() || rowsets.is_empty()) {
+            let id = answer.report().map(|report| report.id.as_str());
+            print::json(&serde_json::json!({ "id": id }))?;
+        }
         let mut shown = Shown::default();
         let Some(format) = self.format else { return Ok(shown) };
         // A throwaway swarm's outputs would otherwise never be seen.

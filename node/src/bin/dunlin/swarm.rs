@@ -87,11 +87,13 @@ pub async fn run(global: &Global, command: SwarmCommand) -> Result<()> {
                     "there is no node `{name}`; see `dunlin swarm ls`"
                 )));
             }
-            stop(&swarm, &nodes).await
+            stop(&swarm, &nodes).await?;
+            if global.json { list(global, &swarm, &nodes) } else { Ok(()) }
         }
         SwarmCommand::Down => {
             let swarm = LocalSwarm::open(folder)?;
-            stop(&swarm, &swarm.plan.nodes).await
+            stop(&swarm, &swarm.plan.nodes).await?;
+            if global.json { list(global, &swarm, &swarm.plan.nodes) } else { Ok(()) }
         }
         SwarmCommand::Ls => {
             let swarm = LocalSwarm::open(folder)?;
