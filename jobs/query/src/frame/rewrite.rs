@@ -216,7 +216,14 @@ pub async fn compact(store: &Store, table: Arc<Table>, is_quiet: bool) -> Result
     }
     let (files, position) = (store.files(), table.end());
     let mut rewrite = Rewrite::new(store, table.clone(), position).await?;
-    let (segments, now) = (rewrite.finish().await?, store.rpc().env.now());
+    let segments = match rewrite.finish().await {
+        Ok(segments) => segments,
+        Err(error) => {
+            rewrite.discard().await;
+            return Err(error);
+        }
+    };
+    let now = store.rpc().env.now();
     let label = table.label_with(match is_quiet {
         true => Base::at(position, segments, now),
         false => table.base()?.followed_by(position, segments, now),
@@ -226,6 +233,11 @@ pub async fn compact(store: &Store, table: Arc<Table>, is_quiet: bool) -> Result
         Err(Cause::WrongVersion { .. } | Cause::NotFound) => {
             rewrite.discard().await;
             Err(table.conflict())
+        }
+        // After any other error the segments may have been linked.
+        Err(cause @ (Cause::Invalid(_) | Cause::Unavailable(_))) => {
+            rewrite.discard().await;
+            Err(cause.into())
         }
         outcome => Ok(outcome.map(drop)?),
     }
