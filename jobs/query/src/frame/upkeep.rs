@@ -18,7 +18,7 @@ use tokio::time::Instant;
 use super::{Position, Segment, compact, keeper::Keepers, log::Commit};
 use crate::{
     Error,
-    catalog::{self, Catalog, Table, lineage},
+    catalog::{self, Catalog, ObjectId, Table, lineage},
 };
 
 const FOLDER: &str = "/.dunlin/segments/";
@@ -36,12 +36,18 @@ fn folder_of(table: &FilePath) -> String {
     format!("{FOLDER}{}/", table.as_str().trim_start_matches(catalog::FOLDER))
 }
 
+/// The table's id and the position that [`segment_path`] has put in a name.
+fn named_after(segment: &FilePath) -> Option<(ObjectId, Position)> {
+    let (id, rest) = segment.as_str().rsplit('/').next()?.strip_prefix('D')?.split_once('-')?;
+    let (position, nonce) = rest.split_once('-')?;
+    u64::from_str_radix(nonce, 16).ok()?;
+    Some((ObjectId(u64::from_str_radix(id, 16).ok()?), Position(position.parse().ok()?)))
+}
+
 fn is_dead(segment: &FilePath, table: &Table) -> bool {
-    let name = segment.as_str().rsplit('/').next().unwrap_or_default();
-    let own = name.strip_prefix(&format!("{}-", table.id)).and_then(|it| it.split('-').next());
-    own.and_then(|it| it.parse().ok())
-        .zip(table.base().ok())
-        .is_none_or(|(position, base)| Position(position) <= base.position)
+    named_after(segment).is_some_and(|(id, position)| {
+        id != table.id || table.base().is_ok_and(|base| position <= base.position)
+    })
 }
 
 fn linked(table: &Option<Arc<Table>>) -> BTreeSet<FilePath> {
@@ -61,7 +67,8 @@ async fn remove_dead_segments(
     let linked = linked(&table);
     for segment in segments {
         match segment {
-            Listed::File(path, _) if linked.contains(&path) => {}
+            // A name of another form may be a later release's.
+            Listed::File(path, _) if linked.contains(&path) || named_after(&path).is_none() => {}
             Listed::File(path, file) if table.as_ref().is_some_and(|it| !is_dead(&path, it)) => {
                 oldest = Some(oldest.map_or(file.modified, |it| file.modified.min(it)))
             }
@@ -157,6 +164,7 @@ fn hear(tables: &mut BTreeMap<FilePath, Heard>, path: FilePath, file: Option<Sum
     let heard = tables.entry(table.clone()).or_default();
     match (owner, file) {
         (None, _) => heard.exists = file.is_some(),
+        (Some(_), Some(_)) if named_after(&path).is_none() => {}
         (Some(_), Some(_)) => _ = heard.segments.insert(path.clone()),
         (Some(_), None) => _ = heard.segments.remove(&path),
     }
@@ -220,5 +228,20 @@ impl Actor for Upkeep {
         }
         myself.send_after(TURN_EVERY, || ());
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_name_of_the_known_form_is_taken_for_a_segment() {
+        let read = |name: String| named_after(&format!("{FOLDER}t/{name}").parse().unwrap());
+        let id = ObjectId(0xab);
+        assert_eq!(read(format!("{id}-12-ff")), Some((id, Position(12))));
+        for rest in ["", "-12", "-x-ff", "-12-ff.index"] {
+            assert_eq!(read(format!("{id}{rest}")), None);
+        }
     }
 }
