@@ -13,7 +13,8 @@ use dunlin_placement::{Attributes, Condition, Error as Cause, FilePath, Listed, 
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
-use tokio::time::Instant;
+use tokio::{sync::Semaphore, time::Instant};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Position, Segment, compact, keeper::Keepers, log::Commit};
 use crate::{
@@ -25,6 +26,8 @@ const FOLDER: &str = "/.dunlin/segments/";
 const TURN_EVERY: Duration = Duration::from_secs(1);
 /// How long a table waits that has failed, or is another node's to look after.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
+/// A compaction holds its table's log in memory.
+const TABLES_AT_ONCE: usize = 4;
 
 /// A base is swapped in only in the place of one at an earlier position. So a segment that is named
 /// after a position can no longer be linked once the base has reached that without it.
@@ -139,6 +142,7 @@ struct Upkeep {
     catalog: Arc<Catalog>,
     keepers: Arc<Keepers>,
     tables: Arc<Mutex<BTreeMap<FilePath, Heard>>>,
+    slots: Arc<Semaphore>,
 }
 
 pub async fn start(
@@ -146,7 +150,8 @@ pub async fn start(
     supervisor: &Supervisor,
     keepers: Arc<Keepers>,
 ) -> Result<(), Cause> {
-    let upkeep = Upkeep { catalog: catalog.clone(), keepers, tables: Arc::default() };
+    let slots = Arc::new(Semaphore::new(TABLES_AT_ONCE));
+    let upkeep = Upkeep { catalog: catalog.clone(), keepers, tables: Arc::default(), slots };
     for folder in [catalog::FOLDER, FOLDER] {
         let tables = upkeep.tables.clone();
         catalog
@@ -174,57 +179,74 @@ fn hear(tables: &mut BTreeMap<FilePath, Heard>, path: FilePath, file: Option<Sum
     }
 }
 
+/// What upkeep has under way, each in a task of its own so that none waits for one that is stuck.
+struct Chores {
+    tending: BTreeMap<FilePath, AbortOnDropHandle<()>>,
+    pruning: Option<AbortOnDropHandle<()>>,
+    /// When lineage was last pruned.
+    pruned: Instant,
+}
+
 impl Upkeep {
-    async fn turn(&self) {
-        let (now, files) = (Instant::now(), self.catalog.store.files());
-        let mut due = Vec::new();
+    /// A table has at most one task.
+    fn turn(&self, tending: &mut BTreeMap<FilePath, AbortOnDropHandle<()>>) {
+        tending.retain(|_, task| !task.is_finished());
+        let now = Instant::now();
         for (path, heard) in self.tables.lock().iter_mut() {
-            if heard.due.take_if(|due| *due <= now).is_some() {
-                due.push((path.clone(), heard.segments.clone()));
+            if tending.contains_key(path) || heard.due.take_if(|due| *due <= now).is_none() {
+                continue;
+            }
+            if self.catalog.store.files().is_first_home(path) {
+                let task = self.clone().look_after(path.clone(), heard.segments.clone());
+                tending.insert(path.clone(), AbortOnDropHandle::new(tokio::spawn(task)));
+            } else {
+                heard.due = Some(now + RETRY_AFTER);
             }
         }
-        for (path, segments) in due {
-            let tending = || threads::run(tend(self.catalog.clone(), path.clone(), segments));
-            let again = match files.is_first_home(&path) {
-                true => tending().await.unwrap_or_else(|panic| Err(panic.into())).unwrap_or_else(
-                    |error| {
-                        tracing::debug!(%path, %error, "a dataframe's upkeep must wait");
-                        Some(RETRY_AFTER)
-                    },
-                ),
-                false => Some(RETRY_AFTER),
-            };
-            if let (Some(wait), Some(heard)) = (again, self.tables.lock().get_mut(&path)) {
-                heard.due = heard.due.or(Instant::now().checked_add(wait));
-            }
+    }
+
+    async fn look_after(self, path: FilePath, segments: BTreeSet<FilePath>) {
+        let Ok(_slot) = self.slots.acquire().await else { return };
+        let outcome = threads::run(tend(self.catalog.clone(), path.clone(), segments)).await;
+        let again = outcome.unwrap_or_else(|panic| Err(panic.into())).unwrap_or_else(|error| {
+            tracing::debug!(%path, %error, "a dataframe's upkeep must wait");
+            Some(RETRY_AFTER)
+        });
+        let mut tables = self.tables.lock();
+        if let (Some(wait), Some(heard)) = (again, tables.get_mut(&path)) {
+            heard.due = heard.due.or(Instant::now().checked_add(wait));
         }
     }
 }
 
 impl Actor for Upkeep {
     type Msg = ();
-    /// When lineage was last pruned.
-    type State = Instant;
+    type State = Chores;
     type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<()>, (): ()) -> Result<Instant, ActorProcessingErr> {
+    async fn pre_start(&self, myself: ActorRef<()>, (): ()) -> Result<Chores, ActorProcessingErr> {
         myself.send_after(TURN_EVERY, || ());
-        Ok(Instant::now())
+        Ok(Chores { tending: BTreeMap::new(), pruning: None, pruned: Instant::now() })
     }
 
     async fn handle(
         &self,
         myself: ActorRef<()>,
         (): (),
-        pruned: &mut Instant,
+        chores: &mut Chores,
     ) -> Result<(), ActorProcessingErr> {
         self.keepers.drop_idle();
-        self.turn().await;
-        if pruned.elapsed() > self.catalog.store.ring().settings.lease() {
-            *pruned = Instant::now();
-            if let Err(error) = lineage::prune(&self.catalog).await {
-                tracing::debug!(%error, "lineage was not pruned");
-            }
+        self.turn(&mut chores.tending);
+        if chores.pruned.elapsed() > self.catalog.store.ring().settings.lease()
+            && chores.pruning.as_ref().is_none_or(|task| task.is_finished())
+        {
+            let catalog = self.catalog.clone();
+            chores.pruned = Instant::now();
+            chores.pruning = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+                if let Err(error) = lineage::prune(&catalog).await {
+                    tracing::debug!(%error, "lineage was not pruned");
+                }
+            })));
         }
         myself.send_after(TURN_EVERY, || ());
         Ok(())
