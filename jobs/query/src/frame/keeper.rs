@@ -19,6 +19,7 @@ use super::{
 use crate::catalog::Table;
 
 const MAX_WAITING: usize = 4096;
+const MAX_WAITING_BYTES: usize = 64 << 20;
 /// Writers are refused when compaction has fallen so far behind.
 const MAX_LOG_BYTES: u64 = 64 << 20;
 /// Of all the keepers of a node. Beyond it, those that were used longest ago are dropped.
@@ -59,6 +60,8 @@ pub struct Keeper {
     groups: Arc<GroupCache>,
     view: RwLock<View>,
     waiting: Mutex<Vec<Waiting>>,
+    /// A permit for each byte of proposals that may yet be taken in.
+    room: sync::Semaphore,
     /// Whoever has it may change the view, and commits for all who wait.
     turn: sync::Mutex<()>,
     /// Commits share it, and a claim has it alone.
@@ -79,7 +82,8 @@ impl Keepers {
         let new = || {
             let (store, path, groups) = (self.store.clone(), path.clone(), self.groups.clone());
             let (view, waiting, turn, road, claim) = Default::default();
-            let keeper = Keeper { store, path, groups, view, waiting, turn, road, claim };
+            let room = sync::Semaphore::new(MAX_WAITING_BYTES);
+            let keeper = Keeper { store, path, groups, view, waiting, room, turn, road, claim };
             (Arc::new(keeper), Instant::now())
         };
         let mut all = self.all.lock();
@@ -235,13 +239,19 @@ impl Keeper {
         proposal: Arc<Proposal>,
     ) -> Verdict {
         let claimed = self.claim.lock().take_if(|(held, _)| Some(*held) == claim);
+        let full = || Error::Unavailable("too many transactions wait for it".into());
+        let bytes = proposal.bytes().min(MAX_WAITING_BYTES) as u32;
+        let _room = self.room.try_acquire_many(bytes).map_err(|_| full())?;
         let _shared = if claimed.is_none() { Some(self.road.read().await) } else { None };
         let (reply, mut verdict) = oneshot::channel();
-        match &mut *self.waiting.lock() {
-            waiting if waiting.len() >= MAX_WAITING => {
-                return Err(Error::Unavailable("too many transactions wait for it".into()));
+        {
+            let mut waiting = self.waiting.lock();
+            // Those whose callers have given up hold no room any more.
+            waiting.retain(|it| !it.reply.is_closed());
+            if waiting.len() >= MAX_WAITING {
+                return Err(full());
             }
-            waiting => waiting.push(Waiting { subject, proposal, reply }),
+            waiting.push(Waiting { subject, proposal, reply });
         }
         let in_doubt = |_| Err(Error::Unknown(ActorGone.to_string()));
         tokio::select! {

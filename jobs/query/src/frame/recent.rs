@@ -7,7 +7,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Key, Position,
+    Change, Key, Position,
     log::{Commit, CommitId},
 };
 
@@ -25,6 +25,21 @@ pub struct Proposal {
     pub basis: Position,
     pub reads: Reads,
     pub commit: Commit,
+}
+
+impl Proposal {
+    /// About what it takes in memory.
+    pub fn bytes(&self) -> usize {
+        let read = match &self.reads {
+            Reads::Keys(keys) => keys.iter().map(|key| size_of::<Key>() + key.len()).sum::<usize>(),
+            Reads::Everything => 0,
+        };
+        let changed =
+            self.commit.changes.iter().map(|(key, row)| {
+                size_of::<Change>() + key.len() + row.as_ref().map_or(0, Bytes::len)
+            });
+        read + changed.sum::<usize>()
+    }
 }
 
 /// Each holds for good: a send that is still on its way elsewhere cannot land after a refusal.
