@@ -34,8 +34,8 @@ fn normalized(name: &Ident) -> String {
 struct Finder<'a> {
     rowsets: &'a BTreeMap<String, Arc<Rowset>>,
     strings: BTreeMap<String, Location>,
-    /// What each enclosing query defines with `WITH`.
-    local_names: Vec<Vec<String>>,
+    /// What each enclosing query defines with `WITH`, and how many of those are in sight by now.
+    local_names: Vec<(Vec<String>, usize)>,
     /// Tables and paths, each under the name that the query now has for it, and with whether it is in quotes.
     inputs: Vec<(Ident, Name, bool)>,
     named: Vec<(Ident, Arc<Rowset>)>,
@@ -51,12 +51,19 @@ impl VisitorMut for Finder<'_> {
 
     fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Mistake> {
         let tables = query.with.iter().flat_map(|with| &with.cte_tables);
-        self.local_names.push(tables.map(|table| normalized(&table.alias.name)).collect());
+        let names: Vec<_> = tables.map(|table| normalized(&table.alias.name)).collect();
+        let is_recursive = query.with.as_ref().is_some_and(|with| with.recursive);
+        let in_sight = if is_recursive { names.len() } else { 0 };
+        self.local_names.push((names, in_sight));
         ControlFlow::Continue(())
     }
 
     fn post_visit_query(&mut self, _: &mut Query) -> ControlFlow<Mistake> {
         self.local_names.pop();
+        // The first queries within another are those of its `WITH`, in order.
+        if let Some((names, in_sight)) = self.local_names.last_mut() {
+            *in_sight = names.len().min(*in_sight + 1);
+        }
         ControlFlow::Continue(())
     }
 
@@ -93,7 +100,10 @@ impl VisitorMut for Finder<'_> {
         let (Some(first), Some(last)) = (names.first(), names.last()) else {
             return ControlFlow::Continue(());
         };
-        let is_local = || self.local_names.iter().flatten().any(|it| *it == normalized(last));
+        let is_local = || {
+            let name = normalized(last);
+            self.local_names.iter().any(|(names, in_sight)| names[..*in_sight].contains(&name))
+        };
         let (count, rowset) =
             (self.inputs.len() + self.named.len(), self.rowsets.get(&last.value.to_lowercase()));
         let own = Ident::with_quote_and_span('"', last.span, format!("input {count}"));
