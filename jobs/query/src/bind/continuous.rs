@@ -12,7 +12,10 @@ use dunlin_gossip::NodeId;
 use dunlin_placement::Ring;
 
 use super::{
-    Effect, Purpose, Scope, define::stored_schema, statement::scan_of, stream::DEFAULT_HISTORY,
+    Effect, Purpose, Scope,
+    define::{stored_schema, take_prefix},
+    statement::scan_of,
+    stream::DEFAULT_HISTORY,
 };
 use crate::{
     Error,
@@ -239,6 +242,11 @@ impl Scope<'_> {
                 self.mistake(at, "a continuous query has the columns and the keys of its SELECT")
             );
         } else if let Some((table, Query { plan, edition, former_schemas, .. })) = replaced {
+            let prefix = take_prefix(&mut creation.options);
+            if prefix.is_some() && prefix != table.prefix {
+                let cause = "a query that is replaced keeps its prefix; DROP it first";
+                return Err(self.mistake(creation.name.at, cause));
+            }
             self.finish_options(creation.options)?;
             return self
                 .alter_query(table, Query { plan, edition, former_schemas, ..query }, sql)

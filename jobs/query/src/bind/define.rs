@@ -13,6 +13,7 @@ use crate::{
     cell::type_name,
     frame::{Mutable, Shape, storable},
     ipc,
+    options::Options,
     plan::rowset::Rowset,
     script::{ColumnSpec, Creation, Defining, Location, Name, Recipe, Sql},
 };
@@ -47,6 +48,12 @@ pub(super) fn stored_schema(
 ) -> Result<(SchemaRef, Bytes), Error> {
     let schema = Schema::new(Vec::from_iter(fields));
     ipc::encode_schema(&schema).map(|bytes| (schema.into(), bytes)).map_err(Into::into)
+}
+
+pub(super) fn take_prefix(options: &mut Options) -> Option<FilePath> {
+    options.take("prefix", |text| {
+        FilePath::writable(text.trim_end_matches('/')).map_err(|_| "a path, such as '/logs'".into())
+    })
 }
 
 impl Scope<'_> {
@@ -171,10 +178,7 @@ impl Scope<'_> {
     ) -> Result<Option<(Definition, Condition)>, Error> {
         let (origin, name, at) =
             (&self.binder.origin, unqualified(&creation.name.text), creation.name.at);
-        let prefix = creation.options.take("prefix", |text| {
-            FilePath::writable(text.trim_end_matches('/'))
-                .map_err(|_| "a path, such as '/logs'".into())
-        });
+        let prefix = take_prefix(&mut creation.options);
         let definition = Definition {
             id: ObjectId(origin.store.rpc().env.random()),
             name: name.into(),
