@@ -1,7 +1,7 @@
 //! The statements that make, alter, drop and list tables.
 
 use arrow::datatypes::Field;
-use datafusion::sql::sqlparser::tokenizer::Token;
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 use super::{
     Location, Mistake, Name, Recipe, Sql, Statement, Streaming, Using,
@@ -92,11 +92,7 @@ impl Tokens {
             _ = self.kinds_after("COMPACT").is_some() || self.take_words("COMPACT");
             Defining::Compact(self.table_name()?)
         } else if self.take_words("COPY") {
-            let source = Sql::after(
-                "FROM",
-                self.at(),
-                self.until(|it| is_word(it, "INTO") || is_word(it, "TO")),
-            )?;
+            let source = Sql::after("FROM", self.at(), self.copy_source())?;
             if !self.take_words("INTO") {
                 return Ok(Some(Statement::Copy(source, self.output()?)));
             }
@@ -109,6 +105,10 @@ impl Tokens {
             return Ok(None);
         };
         Ok(Some(Statement::Define(defining)))
+    }
+
+    pub(super) fn copy_source(&mut self) -> Vec<TokenWithSpan> {
+        self.until(|it| is_word(it, "INTO") || is_word(it, "TO"))
     }
 
     /// Takes `verb` and the noun after it, if that is a kind of table.

@@ -2,7 +2,7 @@
 
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
-use super::{Mistake, Statement, is_variable, is_word};
+use super::{Mistake, Statement, is_variable, is_word, tokens::Tokens};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -19,19 +19,17 @@ pub enum Role {
     Other,
 }
 
+/// Whether the source of a `COPY` ends at `INTO`, and not at `TO`.
+fn copies_into(tokens: &[TokenWithSpan]) -> bool {
+    let mut rest = Tokens(tokens.iter().cloned().collect());
+    rest.copy_source();
+    rest.is_at(&["INTO"])
+}
+
 impl Role {
-    pub fn of(tokens: &[TokenWithSpan]) -> Self {
-        let preposition = tokens
-            .iter()
-            .map(|it| &it.token)
-            .take(8)
-            .find(|it| is_word(it, "INTO") || is_word(it, "TO"));
-        let mut tokens: Vec<_> = tokens
-            .iter()
-            .map(|it| &it.token)
-            .filter(|it| **it != Token::SemiColon)
-            .take(6)
-            .collect();
+    pub fn of(all: &[TokenWithSpan]) -> Self {
+        let mut tokens: Vec<_> =
+            all.iter().map(|it| &it.token).filter(|it| **it != Token::SemiColon).take(6).collect();
         let is = |token: Option<&&Token>, words: &str| {
             token.is_some_and(|it| words.split(' ').any(|word| is_word(it, word)))
         };
@@ -53,7 +51,7 @@ impl Role {
                 Self::Definition
             }
             () if is(first, "ALTER COMPACT PAUSE RESUME")
-                || is(first, "COPY") && is(preposition.as_ref(), "INTO") =>
+                || is(first, "COPY") && copies_into(all) =>
             {
                 Self::Definition
             }
