@@ -64,8 +64,6 @@ impl Tokens {
         } else {
             self.plain_type()?
         };
-        // SCOPE's mark of a type that may be NULL, as all are here.
-        self.take(Token::Placeholder("?".into()));
         while self.take(Token::LBracket) {
             self.expect(Token::RBracket)?;
             (depth, data_type) = (deeper(depth)?, DataType::new_list(data_type, true));
