@@ -30,28 +30,70 @@ fn begins_with(text: &[u8], mark: &str) -> bool {
     text.get(..mark.len()).is_some_and(|front| front.eq_ignore_ascii_case(mark.as_bytes()))
 }
 
+/// `$$` or `$tag$`, if `text` begins with one.
+fn dollar_mark(text: &str) -> Option<&str> {
+    let after_tag =
+        text.strip_prefix('$')?.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_');
+    Some(&text[..text.len() - after_tag.strip_prefix('$')?.len()])
+}
+
+/// Of the `E'…'` that `text` begins with, in which a backslash escapes.
+fn escaped_length(text: &[u8]) -> Option<usize> {
+    let mut at = 2;
+    loop {
+        at += match text.get(at..)? {
+            [b'\\', ..] | [b'\'', b'\'', ..] => 2,
+            [b'\'', ..] => return Some(at + 1),
+            _ => 1,
+        };
+    }
+}
+
+/// Of the `/* … */` that `text` begins with, which may have others in it.
+fn comment_length(text: &[u8]) -> Option<usize> {
+    let (mut at, mut depth) = (2, 1);
+    while depth > 0 {
+        (at, depth) = match text.get(at..)? {
+            [b'/', b'*', ..] => (at + 2, depth + 1),
+            [b'*', b'/', ..] => (at + 2, depth - 1),
+            _ => (at + 1, depth),
+        };
+    }
+    Some(at)
+}
+
+/// What `text` begins with unless that is plain SQL, and its length if it is closed. Quotes and
+/// comments must end where the tokenizer ends them.
+fn opened(text: &str, is_in_word: bool) -> Option<(Kind, Option<usize>)> {
+    let bytes = text.as_bytes();
+    let through = |from: usize, close: &str| {
+        (from..bytes.len()).find(|at| begins_with(&bytes[*at..], close)).map(|at| at + close.len())
+    };
+    Some(match bytes {
+        [b'\'' | b'"' | b'`', ..] => (Kind::Quoted, through(1, &text[..1])),
+        [b'e' | b'E', b'\'', ..] if !is_in_word => (Kind::Quoted, escaped_length(bytes)),
+        [b'$', ..] if !is_in_word => {
+            let mark = dollar_mark(text)?;
+            (Kind::Quoted, text[mark.len()..].find(mark).map(|at| at + 2 * mark.len()))
+        }
+        [b'-', b'-', ..] => (Kind::Comment, through(2, "\n").or(Some(bytes.len()))),
+        [b'/', b'*', ..] => (Kind::Comment, comment_length(bytes)),
+        _ if begins_with(bytes, BEGIN) => (Kind::Lua, through(BEGIN.len(), END)),
+        _ => return None,
+    })
+}
+
 fn stretches(script: &str) -> impl Iterator<Item = Stretch> {
-    const MARKS: [(&str, &str, Kind); 6] = [
-        ("'", "'", Kind::Quoted),
-        ("\"", "\"", Kind::Quoted),
-        ("`", "`", Kind::Quoted),
-        ("--", "\n", Kind::Comment),
-        ("/*", "*/", Kind::Comment),
-        (BEGIN, END, Kind::Lua),
-    ];
-    let (bytes, mut start) = (script.as_bytes(), 0);
+    let (mut start, mut is_in_word) = (0, false);
     std::iter::from_fn(move || {
-        let first = script[start..].chars().next()?;
-        let opened = MARKS.into_iter().find(|(open, ..)| begins_with(&bytes[start..], open));
-        let (kind, end) =
-            opened.map_or((Kind::Sql, Some(start + first.len_utf8())), |(open, close, kind)| {
-                let end =
-                    (start + open.len()..bytes.len()).find(|at| begins_with(&bytes[*at..], close));
-                (kind, end.map(|at| at + close.len()).or((close == "\n").then_some(bytes.len())))
-            });
-        let range = start..end.unwrap_or(bytes.len());
+        let rest = &script[start..];
+        let first = rest.chars().next()?;
+        let (kind, length) =
+            opened(rest, is_in_word).unwrap_or((Kind::Sql, Some(first.len_utf8())));
+        is_in_word = kind == Kind::Sql && (first.is_alphanumeric() || "_$@#".contains(first));
+        let range = start..start + length.unwrap_or(rest.len());
         start = range.end;
-        Some(Stretch { kind, range, is_closed: end.is_some() })
+        Some(Stretch { kind, range, is_closed: length.is_some() })
     })
 }
 
