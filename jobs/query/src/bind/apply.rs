@@ -103,7 +103,7 @@ impl Scope<'_> {
         let schema =
             Schema::new(produces.iter().map(|(_, it)| it.clone()).collect::<Vec<_>>()).into();
 
-        if using.name.text.eq_ignore_ascii_case("PROGRAM") {
+        if using.name.text.eq_ignore_ascii_case("PROGRAM") && !self.is_lua(&using.name) {
             if sides.len() > 1 {
                 return Err(self.mistake(
                     using.name.at,

@@ -58,6 +58,11 @@ impl Scope<'_> {
         has_any
     }
 
+    /// Such a function wins over what is built in, so that a later built-in changes no script.
+    pub(super) fn is_lua(&self, name: &Name) -> bool {
+        position_of(&name.text, self.lua_functions.iter().map(String::as_str)).is_some()
+    }
+
     fn lua_code(&self, role: Role, name: &Name, options: &mut Options) -> Option<UserCode> {
         let position = position_of(&name.text, self.lua_functions.iter().map(String::as_str))?;
         let (lua, place) = (Some(self.lua.limited_by(options)), self.place_of(name.at));
@@ -128,7 +133,9 @@ impl Scope<'_> {
         has_columns: bool,
     ) -> Result<Extractor, Error> {
         let Some(Using { name, mut options }) = using else { return Ok(Extractor::default()) };
-        let extractor = match Extractor::built_in(&name.text, &mut options) {
+        let built_in =
+            if self.is_lua(&name) { None } else { Extractor::built_in(&name.text, &mut options) };
+        let extractor = match built_in {
             Some(extractor) => extractor,
             None => {
                 let code = self

@@ -6,7 +6,6 @@ use super::{Effect, Scope, define::stored_schema, tables::Opening};
 use crate::{
     Error,
     catalog::{Body, Dataset, Extraction, Kind, Reach},
-    extract::Extractor,
     ipc,
     options::Options,
     outside::{self, Bucket, Site, folder, split_url},
@@ -83,8 +82,7 @@ impl Scope<'_> {
             return Err(self.mistake(column.at, "a dataset's columns have only names and types"));
         }
         let extraction = using.as_ref().map(|Using { name, options }| {
-            let is_built_in = Extractor::names().any(|it| it.eq_ignore_ascii_case(&name.text));
-            let lua = if is_built_in { Vec::new() } else { self.lua.chunks.clone() };
+            let lua = if self.is_lua(name) { self.lua.chunks.clone() } else { Vec::new() };
             Extraction { name: name.text.clone(), options: options.given(), lua }
         });
         let declared: Vec<_> = columns.into_iter().map(|it| (it.at, it.field)).collect();

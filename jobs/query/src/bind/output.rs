@@ -78,7 +78,9 @@ impl Scope<'_> {
         let outputter = match using {
             None => Outputter::Format(format),
             Some(Using { name, mut options }) => {
-                let outputter = match format.named(&name.text, &mut options) {
+                let built_in =
+                    if self.is_lua(&name) { None } else { format.named(&name.text, &mut options) };
+                let outputter = match built_in {
                     Some(format) => Outputter::Format(format),
                     None => Outputter::Code(
                         self.code(Role::Outputter, &name, &mut options, &Format::NAMES).await?,
