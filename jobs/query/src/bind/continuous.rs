@@ -14,6 +14,7 @@ use dunlin_placement::Ring;
 use super::{
     Effect, Purpose, Scope,
     define::{stored_schema, take_prefix},
+    source::source_of,
     statement::scan_of,
     stream::DEFAULT_HISTORY,
 };
@@ -25,7 +26,7 @@ use crate::{
     options::{self, Options, choice},
     plan::rowset::Rowset,
     script::{Alteration, Creation, Location, Name, Sql, Streaming},
-    stream::{Edition, Priority, Query},
+    stream::{Edition, Priority, Query, Source},
 };
 
 const DEFAULT_MAX_DELAY: Duration = Duration::from_secs(2);
@@ -153,6 +154,8 @@ impl Scope<'_> {
 
     async fn compile_score(&self, at: Location, query: &mut Query) -> Result<(), Error> {
         let catalog = &self.binder.origin.tables.catalog;
+        let score = query.score.as_deref().unwrap_or_default();
+        query.score_source = source_of(score, &self.namings, &self.lua.chunks);
         let compiled = catalog.streams.compile_score(catalog, self.session.state(), query);
         compiled.await.map_err(|error| self.place(at, error))
     }
@@ -166,6 +169,7 @@ impl Scope<'_> {
     ) -> Result<Lineage, Error> {
         let (at, catalog) = (sql.at, self.binder.origin.tables.catalog.clone());
         (query.sql, self.is_continuous) = (sql.query.to_string(), true);
+        query.source = source_of(&query.sql, &self.namings, &self.lua.chunks);
         let plan = self.query(sql).await;
         self.is_continuous = false;
         let rowset = self.new_rowset(at, plan?, None)?;
@@ -212,6 +216,7 @@ impl Scope<'_> {
         };
         let mut query = Query {
             sql: String::new(),
+            source: Source::default(),
             plan: Bytes::new(),
             edition: Edition::default(),
             inputs: Vec::new(),
@@ -225,6 +230,7 @@ impl Scope<'_> {
             priority: Priority(1),
             may_shed: false,
             score: None,
+            score_source: Source::default(),
             nodes: Vec::new(),
         };
         let (options, count) = (&mut creation.options, |text: &str| {

@@ -81,6 +81,7 @@ impl Scope<'_> {
                 .map_err(|_| self.mistake(path.at, "that script is not UTF-8"))?;
             let text = Text::new(source, Some(path.text.clone()));
             let outline = text.outline().map_err(|mistake| text.blame(mistake))?;
+            self.binder.imported.push((path.text.clone(), text.text.clone()));
             let mut scope = Scope::new(self.binder, variables, self.import_depth + 1)?;
             scope.read(text, outline).await?;
             let exported =

@@ -16,6 +16,7 @@ mod mistakes;
 mod output;
 mod query;
 mod sessions;
+mod source;
 mod statement;
 mod stream;
 mod tables;
@@ -34,7 +35,6 @@ use datafusion::{
 };
 use dunlin_gossip::NodeId;
 
-use self::variables::Variables;
 pub use self::{
     change::{Action, Change, Duplicate, Input},
     define::{Effect, NewDataframe},
@@ -43,6 +43,7 @@ pub use self::{
     sessions::SESSION_OF,
     variables::Unbound,
 };
+use self::{source::Naming, variables::Variables};
 use crate::{
     Error, Request,
     catalog::lineage::Object,
@@ -65,6 +66,8 @@ pub struct Binder {
     tables: Vec<Arc<FileTable>>,
     next_table: usize,
     imports: usize,
+    /// The path and the text of each script that the current statement has imported.
+    imported: Vec<(String, String)>,
     /// What variables have added to the text.
     variable_bytes: usize,
     /// Asked of the nodes when they are first needed.
@@ -87,6 +90,8 @@ pub struct Scope<'a> {
     exported: Option<Arc<Rowset>>,
     lua: LuaCode,
     lua_functions: Vec<String>,
+    /// In their order. A script that is imported keeps none.
+    namings: Vec<Naming>,
     /// Those of the current statement, in lower case.
     words: BTreeSet<String>,
     /// What the current statement reads.
@@ -103,6 +108,7 @@ pub struct Mark {
     rowsets: BTreeMap<String, Arc<Rowset>>,
     last: Option<Arc<Rowset>>,
     deliveries: usize,
+    namings: usize,
     variable_bytes: usize,
 }
 
@@ -156,11 +162,14 @@ impl<'a> Scope<'a> {
             rowsets,
             last,
             deliveries: self.binder.deliveries.len(),
+            namings: self.namings.len(),
             variable_bytes: self.binder.variable_bytes,
         }
     }
 
-    pub fn go_back(&mut self, Mark { variables, rowsets, last, deliveries, variable_bytes }: Mark) {
+    pub fn go_back(&mut self, mark: Mark) {
+        let Mark { variables, rowsets, last, deliveries, namings, variable_bytes } = mark;
+        self.namings.truncate(namings);
         (self.variables, self.rowsets, self.last) = (variables, rowsets, last);
         self.binder.deliveries.truncate(deliveries);
         self.binder.variable_bytes = variable_bytes;
@@ -218,6 +227,7 @@ impl<'a> Scope<'a> {
             exported,
             lua,
             lua_functions,
+            namings: Vec::new(),
             words,
             sources,
             is_continued: false,
@@ -269,12 +279,23 @@ impl<'a> Scope<'a> {
             if let Token::Word(word) = &it.token { Some(word.value.to_lowercase()) } else { None }
         };
         (self.words, self.sources) = (tokens.iter().filter_map(word).collect(), BTreeSet::new());
-        let statement = self
+        let tokens = self
             .variables
             .bind(tokens, &mut self.binder.variable_bytes)
-            .and_then(Statement::parse)
             .map_err(|mistake| self.blame(mistake))?;
-        self.statement(at, statement).await.map_err(|error| self.place(at, error))
+        let is_kept = self.import_depth == 0 && script::is_definition(&tokens);
+        let text = is_kept.then(|| source::text_of(&tokens));
+        let statement = Statement::parse(tokens).map_err(|mistake| self.blame(mistake))?;
+        let naming = text.and_then(|text| Naming::of(&statement, text));
+        if self.import_depth == 0 {
+            self.binder.imported.clear();
+        }
+        let effect = self.statement(at, statement).await.map_err(|error| self.place(at, error))?;
+        if let Some(mut naming) = naming {
+            naming.imports = std::mem::take(&mut self.binder.imported);
+            self.namings.push(naming);
+        }
+        Ok(effect)
     }
 }
 
@@ -288,6 +309,7 @@ impl Binder {
             tables,
             next_table: 0,
             imports: 0,
+            imported: Vec::new(),
             variable_bytes: 0,
             abilities,
             able,

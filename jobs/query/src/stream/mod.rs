@@ -69,11 +69,22 @@ pub struct Edition(pub u32);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Priority(pub u8);
 
+/// What gives the names in some SQL their meaning. A plan is DataFusion's own encoding, so a release
+/// with another DataFusion may have to make it again from the text.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Source {
+    /// Rowsets, views, functions and Lua, with the values of variables in their places.
+    pub script: String,
+    /// The path and the text of each script that this imports, directly or not.
+    pub imports: Vec<(String, String)>,
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Query {
-    /// For people.
+    /// With the values of variables in their places.
     pub sql: String,
-    /// What [`Streams::compile`] has made of that.
+    pub source: Source,
+    /// What [`Streams::compile`] has made of those.
     pub plan: Bytes,
     pub edition: Edition,
     pub inputs: Vec<(String, ObjectId)>,
@@ -90,6 +101,8 @@ pub struct Query {
     pub may_shed: bool,
     /// For people. [`Streams::compile_score`] puts it into the plan.
     pub score: Option<String>,
+    /// Its own, since another script may have set it.
+    pub score_source: Source,
     /// If there are any, its fragments run elsewhere only while those are down.
     pub nodes: Vec<NodeId>,
 }
