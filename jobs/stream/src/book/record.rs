@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! record = length:u32 field(events) field(entries) header length(header):u32
+//! header = encoded(Header) own
 //! event  = marks:u8 field(id) field(old) field(new)
 //! entry  = field(key) field(value)
 //! field  = length:u32 bytes
@@ -10,7 +11,7 @@
 //! Numbers are little-endian. An empty value or row stands for none. The header comes last, so that
 //! the end of the file tells how the book stands.
 
-use std::fmt;
+use std::{collections::VecDeque, fmt};
 
 use bytes::{Buf, BufMut, Bytes};
 use dunlin_gossip::{codec, seam::Timestamp};
@@ -19,6 +20,9 @@ use futures::TryStreamExt;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::Result;
+
+/// Well within what the codec decodes at once.
+const MAX_TASK_BYTES: usize = 48 << 20;
 
 /// An event's number in its book, from 1. A reader at a position has had the events up to it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -114,7 +118,9 @@ pub struct Header {
     pub history: Cursor,
     pub inputs: Vec<Bookmark>,
     pub faults: Faults,
-    /// Whatever else its owner must remember.
+    /// Whatever else its owner must remember. It follows the rest as it is, since it may be more
+    /// than the codec decodes at once.
+    #[serde(skip)]
     pub own: Bytes,
 }
 
@@ -201,13 +207,15 @@ pub struct Record {
 
 impl Record {
     pub fn encode(events: &[u8], entries: &[u8], header: &Header) -> Vec<u8> {
-        let header = codec::encode(header);
-        let length = events.len() + entries.len() + header.len() + 3 * size_of::<u32>();
+        let (front, own) = (codec::encode(header), &header.own);
+        let header_bytes = front.len() + own.len();
+        let length = events.len() + entries.len() + header_bytes + 3 * size_of::<u32>();
         let mut bytes = Vec::with_capacity(length + size_of::<u32>());
         bytes.put_u32_le(length as u32);
         [events, entries].iter().for_each(|it| put_field(&mut bytes, &[it]));
-        bytes.put_slice(&header);
-        bytes.put_u32_le(header.len() as u32);
+        bytes.put_slice(&front);
+        bytes.put_slice(own);
+        bytes.put_u32_le(header_bytes as u32);
         bytes
     }
 
@@ -219,13 +227,8 @@ impl Record {
             let mut field =
                 || take_field(&mut body).map(|it| bytes.slice_ref(it)).ok_or_else(garbled);
             let (events, entries) = (field()?, field()?);
-            records.push(Self {
-                header: codec::decode_front(body)?.0,
-                events,
-                entries,
-                offset,
-                end,
-            });
+            let (header, _) = body.split_last_chunk::<4>().ok_or_else(garbled)?;
+            records.push(Self { header: Header::decode(header)?, events, entries, offset, end });
             offset = end;
         }
         Ok(records)
@@ -272,6 +275,48 @@ async fn read_whole(files: &Files, file: &Snapshot, range: std::ops::Range<u64>)
 }
 
 impl Header {
+    fn decode(bytes: &[u8]) -> Result<Self> {
+        let (header, own) = codec::decode_front::<Self>(bytes)?;
+        Ok(Self { own: Bytes::copy_from_slice(own), ..header })
+    }
+
+    /// Puts `state` into `own`, and then each of the `tasks` by itself, so that any number can be read.
+    pub fn set_agenda<S: Serialize, T: Serialize>(
+        &mut self,
+        state: &S,
+        tasks: &VecDeque<T>,
+    ) -> Result<()> {
+        let mut own = codec::encode(state).to_vec();
+        for task in tasks {
+            let task = codec::encode(task);
+            if task.len() > MAX_TASK_BYTES {
+                return Err("its rows are too large: one of them takes over 48 MiB"
+                    .to_owned()
+                    .into());
+            }
+            own.extend_from_slice(&task);
+        }
+        self.own = own.into();
+        Ok(())
+    }
+
+    /// What [`Header::set_agenda`] was given, or the default if it has yet to be called.
+    pub fn agenda<S: Default + DeserializeOwned, T: DeserializeOwned>(
+        &self,
+    ) -> Result<(S, VecDeque<T>)> {
+        let mut tasks = VecDeque::new();
+        if self.own.is_empty() {
+            return Ok((S::default(), tasks));
+        }
+        let (state, mut rest) = codec::decode_front::<S>(&self.own)?;
+        while !rest.is_empty() {
+            let (task, after) = codec::decode_front::<T>(rest)?;
+            tasks.push_back(task);
+            rest = after;
+        }
+        Ok((state, tasks))
+    }
+
     /// What its owner has put into `own`, or the default if that has yet to write anything.
     pub fn decode_own<T: Default + DeserializeOwned>(&self) -> Result<T> {
         Ok(if self.own.is_empty() { T::default() } else { codec::decode(&self.own)? })
@@ -288,7 +333,7 @@ impl Header {
             let (rest, length) = tail.split_last_chunk().ok_or_else(garbled)?;
             let length = u32::from_le_bytes(*length) as usize;
             match rest.len().checked_sub(length) {
-                Some(start) => return Ok(codec::decode(&rest[start..])?),
+                Some(start) => return Self::decode(&rest[start..]),
                 None => wanted = (length + size_of::<u32>()) as u64,
             }
         }
@@ -305,5 +350,13 @@ mod tests {
         let header = Header { rows: 3, own: vec![7; 65 << 20].into(), ..Header::default() };
         let records = Record::decode_all(&Record::encode(&[], &[], &header).into(), 0).unwrap();
         assert!(records.len() == 1 && records[0].header == header);
+    }
+
+    #[test]
+    fn an_agenda_of_any_length_is_read_back() {
+        let mut header = Header::default();
+        let tasks = VecDeque::from(vec![Bytes::from(vec![7_u8; 1 << 20]); 65]);
+        header.set_agenda(&5_i64, &tasks).unwrap();
+        assert!(header.agenda::<i64, Bytes>().unwrap() == (5, tasks));
     }
 }

@@ -9,7 +9,6 @@ use arrow::{
 };
 use async_trait::async_trait;
 use bytes::Bytes;
-use dunlin_gossip::codec;
 use dunlin_query::stream::{Evaluator, batch_of, cells, decode_schema};
 use serde::{Deserialize, Serialize};
 
@@ -41,15 +40,12 @@ struct Probe {
     next: Option<Bytes>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct Agenda(VecDeque<Probe>);
-
 pub struct Joining {
     join: Join,
     share: Share,
     types: [Vec<DataType>; 2],
     filter: Option<Steps>,
-    agenda: Agenda,
+    agenda: VecDeque<Probe>,
     sides: [Side; 2],
     decision: Option<String>,
 }
@@ -92,7 +88,7 @@ impl Joining {
             .filter
             .clone()
             .map(|it| Steps::new(&[Step::Filter(it)], &row::schema_of(types.concat()), evaluator));
-        let (agenda, bytes): (Agenda, [u64; 2]) = book.header.decode_own()?;
+        let (bytes, agenda) = book.header.agenda::<[u64; 2], Probe>()?;
         let sides = [0, 1].map(|it| Side::new(SIDES[it], bytes[it]));
         Ok(Self { join, share, types, filter: filter.transpose()?, agenda, sides, decision: None })
     }
@@ -101,7 +97,7 @@ impl Joining {
     fn passing(&mut self, book: &mut Book, found: &[(usize, Entry)]) -> Result<Vec<bool>> {
         let Some(filter) = &mut self.filter else { return Ok(vec![true; found.len()]) };
         let side = |side: usize| {
-            let cells = found.iter().map(|(place, (_, value))| match &self.agenda.0[*place] {
+            let cells = found.iter().map(|(place, (_, value))| match &self.agenda[*place] {
                 probe if probe.side == side => &probe.cells[..],
                 _ => &value[COUNT_BYTES..],
             });
@@ -109,7 +105,7 @@ impl Joining {
         };
         let tag = |(number, (place, _)): (usize, &(usize, Entry))| Tag {
             id: Bytes::copy_from_slice(&sortable(number as i64)),
-            is_added: self.agenda.0[*place].is_added,
+            is_added: self.agenda[*place].is_added,
         };
         let rows: RecordBatch = batch_of([side(0)?, side(1)?].concat(), found.len())?;
         let (deltas, mut passes) = (
@@ -170,7 +166,7 @@ impl Joining {
     /// changes what another finds. Also returns how many have been searched to their end.
     async fn search(&mut self, book: &Book) -> Result<(Vec<(usize, Entry)>, usize)> {
         let (mut found, mut bytes, mut ended) = (Vec::new(), 0, 0);
-        for probe in &mut self.agenda.0 {
+        for probe in &mut self.agenda {
             if found.len() >= PAGE || ended >= PAGE || bytes >= RECORD_BYTES {
                 break;
             }
@@ -215,7 +211,7 @@ impl Operator for Joining {
                     (self.join.matches_nulls || !keys.has_null(row)) && !time.has_null(row);
                 let (time, cells) =
                     (times.map(|it| if can_match { it.value(row) } else { 0 }), columns.cells(row));
-                self.agenda.0.push_back(Probe {
+                self.agenda.push_back(Probe {
                     side: is_right.into(),
                     is_added,
                     key,
@@ -232,7 +228,7 @@ impl Operator for Joining {
     }
 
     fn is_busy(&self) -> bool {
-        !self.agenda.0.is_empty()
+        !self.agenda.is_empty()
     }
 
     async fn work(&mut self, book: &mut Book) -> Result<()> {
@@ -246,13 +242,13 @@ impl Operator for Joining {
         let matches = found.into_iter().zip(passes).filter_map(|(it, passes)| passes.then_some(it));
         let mut matches = Vec::from_iter(matches).into_iter().peekable();
         for place in 0..=ended {
-            let Some(mut probe) = self.agenda.0.pop_front() else { break };
+            let Some(mut probe) = self.agenda.pop_front() else { break };
             while let Some((_, entry)) = matches.next_if(|(own, _)| *own == place) {
                 probe.matches += 1;
                 self.pair(book, &probe, &entry).await?;
             }
             if place == ended {
-                self.agenda.0.push_front(probe);
+                self.agenda.push_front(probe);
                 break;
             }
             let key = probe.entry_key();
@@ -278,7 +274,7 @@ impl Operator for Joining {
     }
 
     async fn close(&mut self, book: &mut Book) -> Result<()> {
-        book.header.own = codec::encode(&(&self.agenda, self.sides.each_ref().map(|it| it.bytes)));
-        Ok(())
+        let bytes: [u64; 2] = self.sides.each_ref().map(|it| it.bytes);
+        book.header.set_agenda(&bytes, &self.agenda)
     }
 }

@@ -54,7 +54,6 @@ enum Task {
     },
 }
 
-#[derive(Default, Serialize, Deserialize)]
 struct Agenda {
     tasks: VecDeque<Task>,
     numbers_used: i64,
@@ -123,7 +122,8 @@ impl Session {
 
 impl Sessions {
     pub fn resume(keys: usize, gap: i64, share: Share, book: &Book) -> Result<Self> {
-        Ok(Self { keys, gap, share, agenda: book.header.decode_own()? })
+        let (numbers_used, tasks) = book.header.agenda::<i64, Task>()?;
+        Ok(Self { keys, gap, share, agenda: Agenda { tasks, numbers_used } })
     }
 
     fn new_number(&mut self) -> i64 {
@@ -260,7 +260,6 @@ impl Operator for Sessions {
     }
 
     async fn close(&mut self, book: &mut Book) -> Result<()> {
-        book.header.own = codec::encode(&self.agenda);
-        Ok(())
+        book.header.set_agenda(&self.agenda.numbers_used, &self.agenda.tasks)
     }
 }
