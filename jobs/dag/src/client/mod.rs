@@ -37,6 +37,18 @@ pub async fn cancel(store: &Store, job: JobId) -> Result<Report> {
     }
 }
 
+/// One job that cannot be inspected must not hide the others.
+async fn listed(store: &Store, job: JobId, grant: &Grant) -> Option<Report> {
+    match inspect(store, job).await {
+        Ok(report) => grant.oversees(report.owner.as_deref()).then_some(report),
+        Err(Error::NotFound) => None,
+        Err(error) => {
+            tracing::warn!(%job, %error, "a job is left out of the list");
+            None
+        }
+    }
+}
+
 /// The jobs that have not ended and those that ended last, up to `wanted` in all, newest first.
 pub async fn list(store: &Store, wanted: usize, grant: &Grant) -> Result<Vec<Report>> {
     let limit = if grant.oversees(None) { wanted } else { wanted.max(MAX_SEARCHED) };
@@ -60,14 +72,9 @@ pub async fn list(store: &Store, wanted: usize, grant: &Grant) -> Result<Vec<Rep
             jobs = newest(jobs).collect();
         }
     }
-    let inspecting = stream::iter(newest(jobs)).map(|(job, _)| inspect(store, job));
-    let found = inspecting.buffered(INSPECTED_AT_ONCE);
-    let mut reports: Vec<_> = found
-        .filter(|report| std::future::ready(!matches!(report, Err(Error::NotFound))))
-        .try_filter(|report| std::future::ready(grant.oversees(report.owner.as_deref())))
-        .take(wanted)
-        .try_collect()
-        .await?;
+    let inspecting = stream::iter(newest(jobs)).map(|(job, _)| listed(store, job, grant));
+    let found = inspecting.buffered(INSPECTED_AT_ONCE).filter_map(std::future::ready);
+    let mut reports: Vec<_> = found.take(wanted).collect().await;
     reports.sort_by_key(|report| Reverse((report.submitted, report.id)));
     Ok(reports)
 }

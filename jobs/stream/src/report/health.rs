@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use dunlin_gossip::NodeId;
 use dunlin_placement::FilePath;
 use dunlin_query::{Catalog, Table, stream::Query};
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
 
 use crate::{
     Result,
@@ -52,6 +52,7 @@ impl FragmentHealth {
 }
 
 /// Of one continuous query.
+#[derive(Default)]
 pub struct Health {
     pub name: String,
     pub state: &'static str,
@@ -185,10 +186,19 @@ impl Health {
         }))
     }
 
+    /// A query whose books cannot be read says so in its own row, and hides no other.
+    async fn or_unknown(catalog: &Catalog, table: &Table) -> Option<Self> {
+        Self::of(catalog, table).await.unwrap_or_else(|error| {
+            let (name, error) = (table.name.clone(), Some(error.to_string()));
+            Some(Self { name, state: "unknown", error, ..Self::default() })
+        })
+    }
+
     /// Of those that are queries.
-    pub async fn of_all(catalog: &Catalog, tables: &[Arc<Table>]) -> Result<Vec<Self>> {
-        let reading: Vec<_> = tables.iter().map(|it| Self::of(catalog, it).boxed()).collect();
-        let all: Vec<_> = stream::iter(reading).buffered(READ_AT_ONCE).try_collect().await?;
-        Ok(all.into_iter().flatten().collect())
+    pub async fn of_all(catalog: &Catalog, tables: &[Arc<Table>]) -> Vec<Self> {
+        let reading: Vec<_> =
+            tables.iter().map(|it| Self::or_unknown(catalog, it).boxed()).collect();
+        let all: Vec<_> = stream::iter(reading).buffered(READ_AT_ONCE).collect().await;
+        all.into_iter().flatten().collect()
     }
 }

@@ -13,7 +13,7 @@ use crate::{Result, crew::Charter};
 
 pub async fn queries(catalog: &Catalog, tables: &[Arc<Table>]) -> Result<RecordBatch> {
     let (all, queries) =
-        (Health::of_all(catalog, tables).await?, tables.iter().filter_map(|it| it.query()));
+        (Health::of_all(catalog, tables).await, tables.iter().filter_map(|it| it.query()));
     let all = all.iter();
     batch([
         ("name", texts(all.clone().map(|it| Some(&it.name)))),

@@ -12,6 +12,7 @@ use dunlin_query::{Catalog, Table};
 use super::columns::{batch, counts, flags, texts};
 use crate::{Result, crew::Charter, ends::end_of, folder, intake::Ledger};
 
+#[derive(Default)]
 struct Row<'a> {
     name: &'a str,
     rows: u64,
@@ -26,45 +27,60 @@ struct Row<'a> {
     error: Option<String>,
 }
 
-/// A row for each source of each stream, or for the whole of one that has none.
+/// A row for each source, or for the whole of a stream that has none.
+async fn rows_of<'a>(catalog: &Catalog, table: &'a Table) -> Result<Vec<Row<'a>>> {
+    let mut all = Vec::new();
+    let Some(stream) = table.stream() else { return Ok(all) };
+    let (_, header) = end_of(catalog.store.files(), &folder::log(table)?).await?;
+    let charter = if stream.inflow.is_some() {
+        Charter::read(catalog.store.files(), table).await?
+    } else {
+        None
+    };
+    let (Ledger { sources, edge, .. }, error) =
+        (Ledger::of(&header)?, charter.and_then(|(_, it)| it.failures.into_values().next()));
+    let names = if stream.sources.is_empty() {
+        Vec::from_iter(sources.named.keys())
+    } else {
+        stream.sources.iter().collect()
+    };
+    let each = names
+        .iter()
+        .map(|it| (Some((*it).clone()), sources.named.get(*it).copied().unwrap_or_default()));
+    for (source, progress) in each.chain(names.is_empty().then_some((None, sources.all))) {
+        let time = cast(
+            &Int64Array::from(vec![progress.reached()]),
+            table.schema.field(stream.time).data_type(),
+        )?;
+        let is_awaited = source.as_ref().is_some_and(|it| sources.awaited.contains(it));
+        let time = cast(&time, &DataType::Utf8)?;
+        all.push(Row {
+            name: &table.name,
+            rows: header.rows,
+            position: header.position.0,
+            source,
+            progress: time.as_string::<i32>().iter().next().flatten().map(String::from),
+            is_awaited,
+            filtered: edge.filtered,
+            sampled: edge.sampled,
+            edge: edge.decision.clone(),
+            error: error.clone(),
+        });
+    }
+    Ok(all)
+}
+
+/// A stream whose book cannot be read says so in its own row, and hides no other.
 pub async fn streams(catalog: &Catalog, tables: &[Arc<Table>]) -> Result<RecordBatch> {
     let mut all = Vec::new();
-    for (table, stream) in Vec::from_iter(tables.iter().filter_map(|it| Some((it, it.stream()?)))) {
-        let (_, header) = end_of(catalog.store.files(), &folder::log(table)?).await?;
-        let charter = if stream.inflow.is_some() {
-            Charter::read(catalog.store.files(), table).await?
-        } else {
-            None
-        };
-        let (Ledger { sources, edge, .. }, error) =
-            (Ledger::of(&header)?, charter.and_then(|(_, it)| it.failures.into_values().next()));
-        let names = if stream.sources.is_empty() {
-            Vec::from_iter(sources.named.keys())
-        } else {
-            stream.sources.iter().collect()
-        };
-        let each = names
-            .iter()
-            .map(|it| (Some((*it).clone()), sources.named.get(*it).copied().unwrap_or_default()));
-        for (source, progress) in each.chain(names.is_empty().then_some((None, sources.all))) {
-            let time = cast(
-                &Int64Array::from(vec![progress.reached()]),
-                table.schema.field(stream.time).data_type(),
-            )?;
-            let is_awaited = source.as_ref().is_some_and(|it| sources.awaited.contains(it));
-            let time = cast(&time, &DataType::Utf8)?;
-            all.push(Row {
+    for table in tables {
+        match rows_of(catalog, table).await {
+            Ok(rows) => all.extend(rows),
+            Err(error) => all.push(Row {
                 name: &table.name,
-                rows: header.rows,
-                position: header.position.0,
-                source,
-                progress: time.as_string::<i32>().iter().next().flatten().map(String::from),
-                is_awaited,
-                filtered: edge.filtered,
-                sampled: edge.sampled,
-                edge: edge.decision.clone(),
-                error: error.clone(),
-            });
+                error: Some(error.to_string()),
+                ..Row::default()
+            }),
         }
     }
     let all = all.iter();
