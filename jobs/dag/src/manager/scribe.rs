@@ -1,6 +1,6 @@
 //! All that a leader writes: the journal, the outputs and the report, one thing at a time and
 //! behind its decisions. Whenever a write fails the leader steps down, and the next one reads from
-//! the journal what became of it.
+//! the journal what became of it. Only outputs that no leader could write fail the job.
 
 use std::{sync::Arc, time::Duration};
 
@@ -81,7 +81,14 @@ impl Scribe {
         loop {
             match timeout(WRITE_BEHIND, self.errands.recv()).await {
                 Ok(Some(Errand::Commit(parts, named, results))) => {
-                    let commit = Commit { writes: self.prepare(parts, named).await?, results };
+                    let commit = match self.prepare(parts, named).await {
+                        // Every successor would be refused alike, and nothing is committed yet.
+                        Err(error @ Error::Invalid(_)) => {
+                            self.post.report(News::Published(Err(error.into()), results)).await;
+                            continue;
+                        }
+                        writes => Commit { writes: writes?, results },
+                    };
                     self.flush(Some(Entry::Committed(commit.clone()))).await?;
                     protect_at = None;
                     self.publish(commit).await?;
