@@ -20,6 +20,10 @@ use crate::{
 const ORDER_EVERY: Duration = Duration::from_millis(500);
 const ORDER_TIMEOUT: Duration = Duration::from_millis(2500);
 const TASKS_IN_AN_ORDER: usize = 8;
+/// A task that is larger goes alone.
+const ORDER_BYTES: usize = 4 << 20;
+/// Encoded, with the longest address.
+const SOURCE_BYTES: usize = 320;
 
 #[derive(Default)]
 struct Outbox {
@@ -56,13 +60,32 @@ impl Liaison {
     }
 }
 
+fn weight(task: &Task) -> usize {
+    let sources: usize = task.inputs.iter().map(Vec::len).sum();
+    task.code.len() + task.argument.len() + sources * SOURCE_BYTES
+}
+
+/// How many of the tasks with these weights go into the next order.
+fn fitting(weights: impl Iterator<Item = usize>) -> usize {
+    let (mut count, mut bytes) = (0, 0);
+    for weight in weights.take(TASKS_IN_AN_ORDER) {
+        bytes += weight;
+        if count > 0 && bytes > ORDER_BYTES {
+            break;
+        }
+        count += 1;
+    }
+    count
+}
+
 async fn liaise(post: Post, node: Contact, outbox: Arc<Outbox>) {
     let mut heard: Option<Heard> = None;
     loop {
         timeout(ORDER_EVERY, outbox.wake.notified()).await.ok();
         let (tasks, stop) = {
             let (start, stop) = &mut *outbox.orders.lock();
-            let tasks: Vec<_> = start.drain(..start.len().min(TASKS_IN_AN_ORDER)).collect();
+            let count = fitting(start.iter().map(weight));
+            let tasks: Vec<_> = start.drain(..count).collect();
             if !start.is_empty() {
                 outbox.wake.notify_one();
             }
@@ -111,5 +134,16 @@ async fn send(
         (Ok(()), roll) => codec::decode(&roll).map(Ok).map_err(|error| error.to_string()),
         (Err(Refusal::Superseded(later)), _) => Ok(Err(later)),
         (Err(Refusal::Failed(cause)), _) => Err(cause),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_order_is_bounded_in_tasks_and_bytes_and_a_large_task_goes_alone() {
+        let of_weight = |bytes: usize| fitting([bytes; 20].into_iter());
+        assert_eq!([1, ORDER_BYTES / 3, 5 * ORDER_BYTES].map(of_weight), [TASKS_IN_AN_ORDER, 3, 1]);
     }
 }
