@@ -94,8 +94,10 @@ impl Tail {
         }
         let (text, supplies) = self.settle(file).await?;
         let mut lines = Lines::new(from..u64::MAX, false, text.framer());
-        lines.feed(&bytes, |_, _| {});
-        let range = from..lines.begun_at().unwrap_or(from + bytes.len() as u64);
+        let mut last = from;
+        lines.feed(&bytes, |offset, _| last = offset);
+        // A line that is too long is reported before it ends, and its rest must not pass for another.
+        let range = from..lines.begun_at().unwrap_or(last);
         if range.is_empty() {
             return Ok((Vec::new(), from, Vec::new()));
         }

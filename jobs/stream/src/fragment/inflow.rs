@@ -61,9 +61,14 @@ async fn push(
     from: u64,
 ) -> Result<u64> {
     let (table, mut step) = (&pusher.table, STEP_BYTES);
+    // The step is sought between one that has no whole line and one that has too many events.
+    let (mut too_short, mut too_long) = (0, STEP_BYTES + 1);
     loop {
         let (batches, mut end, mut remarks) = tail.rows(file, from..from + step).await?;
-        if end == from {
+        if end == from && step + 1 < too_long {
+            (too_short, step) = (step, (step + too_long) / 2);
+            continue;
+        } else if end == from {
             let Some(skipped) = line_end(files, file, from + step).await? else { return Ok(from) };
             remarks.push("a line is skipped: it is too long".into());
             end = skipped;
@@ -71,7 +76,7 @@ async fn push(
         let mut parts = Vec::new();
         batches.iter().for_each(|rows| events_of(table, rows, &mut parts, &mut remarks));
         if !Pusher::fits_one_span(&parts) {
-            step /= 2;
+            (too_long, step) = (step, (too_short + step) / 2);
             continue;
         }
         let (next, refused) = pusher.push_span(from..end, &parts).await?;
