@@ -80,17 +80,22 @@ impl Job {
     }
 }
 
+/// A name of another form is no run of this build's, and may be a later release's file.
+fn is_run_before(name: &str, next: (Version, u64)) -> bool {
+    let Some((term, number)) = name.split_once('-') else { return false };
+    match (term.parse(), number.parse::<u64>()) {
+        (Ok(term), Ok(number)) => (Version(term), number) < next,
+        _ => false,
+    }
+}
+
 /// Removes the runs that were begun before `next` and are not `linked`, and so never will be.
 pub fn sweep(library: &Library, book: &FilePath, next: (Version, u64), linked: BTreeSet<FilePath>) {
     let (files, folder) = (library.store.files().clone(), folder::runs(book));
     library.store.rpc().env.spawn(async move {
         let mut listing = files.list(&folder, true);
         while let Some(Listed::File(path, _)) = listing.try_next().await? {
-            let name = path.as_str()[folder.len()..].split_once('-');
-            let name = name.and_then(|(term, number)| {
-                Some((Version(term.parse().ok()?), number.parse().ok()?))
-            });
-            if name < Some(next) && !linked.contains(&path) {
+            if is_run_before(&path.as_str()[folder.len()..], next) && !linked.contains(&path) {
                 files.remove(&path).await.ok();
             }
         }
@@ -115,6 +120,13 @@ mod tests {
             most = most.max(sizes.len());
         }
         assert!(most <= MANY_RUNS && copied < 8 * 1_000_000, "{most} runs, {copied} copied");
+    }
+
+    #[test]
+    fn a_sweep_takes_only_the_names_of_earlier_runs() {
+        let is_swept = |name: &str| is_run_before(name, (Version(5), 2));
+        assert_eq!(["4-9", "5-1", "5-2", "6-1"].map(is_swept), [true, true, false, false]);
+        assert_eq!(["index", "4-1.filter", "v2-1"].map(is_swept), [false; 3]);
     }
 
     #[test]
