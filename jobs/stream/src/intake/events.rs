@@ -13,6 +13,7 @@ use dunlin_query::{
     stream::{EventKind, Stream, cells, conform, rows_of_json},
 };
 
+use super::proxy::Gap;
 use crate::{
     Result,
     book::{Event, Marks, sortable, space},
@@ -35,8 +36,16 @@ pub struct Events {
     pub(super) ends: Vec<(usize, u64)>,
 }
 
-pub fn kind_of(event: &Event) -> EventKind {
-    KINDS.get(usize::from(event.marks.0)).map_or(EventKind::Insert, |it| it.1)
+/// `None` for a gap, and for a kind that this build does not know.
+pub fn kind_of(event: &Event) -> Option<EventKind> {
+    KINDS.get(usize::from(event.marks.0)).map(|it| it.1)
+}
+
+/// The first kind among `events` that this build does not know.
+pub fn unknown_kind(events: &[u8]) -> Option<u8> {
+    Event::all(events)
+        .find(|it| kind_of(it).is_none() && Gap::of(it).is_none())
+        .map(|it| it.marks.0)
 }
 
 /// The id of the event at that position, in a stream with no key.
@@ -195,5 +204,19 @@ impl Events {
     pub(super) fn slice(&self, first: usize, end: usize) -> Bytes {
         let offset = |count: usize| count.checked_sub(1).map_or(0, |last| self.ends[last].0);
         self.bytes.slice(offset(first)..offset(end))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kind_that_is_neither_known_nor_a_gap_is_found() {
+        let mut bytes: Vec<u8> = Vec::new();
+        for (kind, unknown) in [(0, None), (2, None), (0x80, None), (3, Some(3))] {
+            Event { marks: Marks(kind), id: &[0; 8], old: &[], new: &[] }.write(&mut bytes);
+            assert_eq!(unknown_kind(&bytes), unknown);
+        }
     }
 }

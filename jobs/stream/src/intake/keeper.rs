@@ -14,6 +14,7 @@ use tokio::{
 
 use super::{
     Ledger,
+    events::unknown_kind,
     protocol::{Push, Receipt, Submit, Verdict},
     sieve::{Sieve, SieveId},
 };
@@ -209,6 +210,12 @@ impl Keepers {
     }
 
     async fn push(self: Arc<Self>, push: Push) -> Result<Verdict, Cause> {
+        // Here, so that it does not fail the pushes that would share its record.
+        if let Some(kind) = unknown_kind(&push.events) {
+            return Err(Cause::Invalid(format!(
+                "the node that keeps the stream knows no events of kind {kind}; upgrade it"
+            )));
+        }
         let (keeper, (reply, mut verdict)) = (self.keeper(push.stream), oneshot::channel());
         match &mut *keeper.waiting.lock() {
             all if all.len() >= MAX_WAITING

@@ -81,7 +81,8 @@ fn time_of(table: &Table, stream: &Stream, row: &[u8]) -> Result<i64> {
 
 /// Reads the blocks that revisions will need, several at once.
 async fn prefetch(book: &Book, events: &[u8]) -> Result<()> {
-    let revisions = Event::all(events).filter(|it| kind_of(it) != EventKind::Insert);
+    let revisions =
+        Event::all(events).filter(|it| kind_of(it).is_some_and(|kind| kind != EventKind::Insert));
     let mut ids = Vec::from_iter(revisions.map(|it| it.id).take(MAX_PREFETCHED));
     ids.sort_unstable();
     let mut readers = Vec::new();
@@ -164,7 +165,7 @@ impl Ledger {
         prefetch(book, events).await?;
         let (weight, mut next) = (|it: &Event| Gap::of(it).map_or(1, Gap::events), 0);
         for event in Event::all(events) {
-            let (mut kind, time, number) = (kind_of(&event), number_in(event.old)?, next);
+            let (time, number) = (number_in(event.old)?, next);
             next += weight(&event);
             if let Some(Gap { filtered, sampled }) = Gap::of(&event) {
                 receipt.filtered += u64::from(filtered);
@@ -172,6 +173,7 @@ impl Ledger {
                 times.push(time);
                 continue;
             }
+            let mut kind = kind_of(&event).ok_or_else(garbled)?;
             // A revision is small, and the old row that its event carries may not be.
             if kind != EventKind::Insert && number > 0 && book.pending_bytes() > 4 * RECORD_BYTES {
                 receipt.left = Event::all(events).map(|it| weight(&it)).sum::<usize>() - number;

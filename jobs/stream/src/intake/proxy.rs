@@ -114,7 +114,7 @@ impl Proxy {
         let (mut gap, mut time) = (Gap::default(), &[][..]);
         for (number, event) in (first..).zip(Event::all(events)) {
             let row = if event.new.is_empty() { None } else { needed.next() };
-            match row.filter(|_| kind_of(&event) == EventKind::Insert) {
+            match row.filter(|_| kind_of(&event) == Some(EventKind::Insert)) {
                 Some((_, false)) => gap.filtered += 1,
                 Some(_) if scattered(number) as f64 > self.sampling * u64::MAX as f64 => {
                     gap.sampled += 1

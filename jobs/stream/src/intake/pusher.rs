@@ -195,7 +195,7 @@ impl Pusher {
             (Refusal::Taken, _) => {
                 format!("another event has {id}; \"_kind\": \"replace\" corrects it")
             }
-            (Refusal::Unknown, EventKind::Delete) => {
+            (Refusal::Unknown, Some(EventKind::Delete)) => {
                 format!("there is no event with {id} to delete{may_have_expired}")
             }
             (Refusal::Unknown, _) => {
