@@ -87,4 +87,6 @@ pub enum Setback {
     /// A channel on that node could not be read.
     InputLost(NodeId, String),
     Stopped,
+    /// The node lacks its stage's program, which another may have.
+    Unfit(String),
 }

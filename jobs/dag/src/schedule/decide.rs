@@ -178,7 +178,8 @@ impl Schedule {
         }
         let busy = progress.running.first().map(|running| running.node);
         let avoided: Vec<_> = progress.failed_on.iter().copied().chain(busy).collect();
-        let node = siting.choose(&vertex.near, &mut inputs.iter().flatten(), &avoided);
+        let node =
+            siting.choose(&vertex.near, &mut inputs.iter().flatten(), &avoided, &state.unfit);
         let node = node.filter(|node| Some(node.id) != busy)?.clone();
 
         if busy.is_some() {

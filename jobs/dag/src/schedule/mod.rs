@@ -52,6 +52,8 @@ struct StageState {
     /// Of what its vertices wrote, if all have a completion that counts.
     digest: Option<Digest>,
     has_changed: bool,
+    /// The nodes that lack its program.
+    unfit: BTreeSet<NodeId>,
 }
 
 impl StageState {
@@ -106,6 +108,7 @@ impl Schedule {
             footing: None,
             digest: None,
             has_changed: true,
+            unfit: BTreeSet::new(),
         };
         let stages = graph.stages.iter().map(stage).collect();
         Self { graph, stages, next_attempt: first_attempt, shunned: BTreeSet::new(), ticks: 0 }
@@ -150,6 +153,17 @@ impl Schedule {
         }
         match setback {
             Setback::Stopped => Ok(()),
+            // It is sent back to such a node only if no other is left.
+            Setback::Unfit(cause) if vertex.refused_by.contains(&node) => {
+                vertex.failed_on.push(node);
+                vertex.has_given_up = true;
+                Err(Error::Failed(cause).into())
+            }
+            Setback::Unfit(_) => {
+                vertex.refused_by.push(node);
+                self.stages[ticket.vertex.stage.0].unfit.insert(node);
+                Ok(())
+            }
             Setback::InputLost(holder, cause) => {
                 rare::INPUT_LOST.note();
                 // Either of the two may be the one that is cut off.

@@ -31,6 +31,8 @@ pub struct Progress {
     pub running: Vec<Running>,
     pub tries: u32,
     pub failed_on: Vec<NodeId>,
+    /// The nodes that have told it that they lack its program.
+    pub refused_by: Vec<NodeId>,
     pub losses: u32,
     /// In ticks.
     pub rests_until: u64,

@@ -92,6 +92,7 @@ impl<'a> Siting<'a> {
         near: &[NodeId],
         sources: &mut dyn Iterator<Item = &Source>,
         avoided: &[NodeId],
+        unfit: &BTreeSet<NodeId>,
     ) -> Option<&'a Contact> {
         let mut held = BTreeMap::<NodeId, u64>::new();
         sources.for_each(|source| *held.entry(source.node.id).or_default() += source.bytes);
@@ -113,6 +114,7 @@ impl<'a> Siting<'a> {
             let distance = (busyness >= 100, Some(id) != node, Some(&site.zone) != zone);
             let Part { to_come, served, .. } = self.part(site);
             (
+                unfit.contains(&id),
                 standing,
                 !self.has_room(site),
                 if busyness < 100 { distance } else { (true, true, true) },

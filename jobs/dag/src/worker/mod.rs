@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc, time::Durat
 
 use bytes::Bytes;
 use dunlin_gossip::{Contact, Rpc, codec};
-use dunlin_placement::{Error, Store};
+use dunlin_placement::Store;
 use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::{sync::RwLock, time::Instant};
@@ -191,11 +191,10 @@ impl Worker {
         channels: &Arc<RwLock<Channels>>,
     ) -> Result<Completion, Setback> {
         let (began, ticket) = (Instant::now(), task.ticket);
-        let lacking = |what: String| Setback::Failed(Error::Failed(what).into());
-        let node = self.store.contact().ok_or_else(|| lacking("it is no node".into()))?;
+        let node = self.store.contact().ok_or_else(|| Setback::Unfit("it is no node".into()))?;
         let program = self.programs.get(&task.program);
-        let program =
-            program.ok_or_else(|| lacking(format!("{node} has no program `{}`", task.program)))?;
+        let program = program
+            .ok_or_else(|| Setback::Unfit(format!("{node} has no program `{}`", task.program)))?;
 
         let context = Arc::new(Context::new(self.store.clone(), job, task, channels.clone()));
         let outcome = AssertUnwindSafe(program.run(context.clone())).catch_unwind().await;
