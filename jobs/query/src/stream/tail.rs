@@ -25,6 +25,7 @@ use crate::{
 };
 
 const BATCH_ROWS: usize = 8192;
+const DAY_MILLIS: u64 = 24 * 3600 * 1000;
 
 /// The lines of one generation of a growing file, as rows of a stream.
 pub struct Tail {
@@ -32,8 +33,8 @@ pub struct Tail {
     facilities: Arc<Facilities>,
     table: Arc<Table>,
     inflow: Inflow,
-    /// How it is read, and how long it was when that was settled.
-    settled: Option<(Text, Vec<Supply>, u64)>,
+    /// How it is read, and its length and the day of its last write when that was settled.
+    settled: Option<(Text, Vec<Supply>, u64, u64)>,
 }
 
 impl Inflow {
@@ -60,7 +61,11 @@ impl Tail {
     }
 
     async fn settle(&mut self, file: &Snapshot) -> Result<(Text, Vec<Supply>), Error> {
-        if let Some((text, supplies, FRONT_BYTES..)) = &self.settled {
+        // A syslog line has no year, and gets it from the day on which its file was last written.
+        let day = file.summary.modified.0 / DAY_MILLIS;
+        if let Some((text, supplies, FRONT_BYTES.., settled_on)) = &self.settled
+            && (*settled_on == day || !text.is_log())
+        {
             return Ok((text.clone(), supplies.clone()));
         }
         let origin = Arc::new(Origin::new(&self.catalog, None, Grant::default()));
@@ -76,7 +81,7 @@ impl Tail {
         let found = origin.find(file.path.as_str()).await?;
         let table = FileTable::new(TableId::default(), origin, reading, found).await?;
         let (text, supplies) = table.as_growing_text().await?;
-        self.settled = Some((text.clone(), supplies.clone(), file.summary.size));
+        self.settled = Some((text.clone(), supplies.clone(), file.summary.size, day));
         Ok((text, supplies))
     }
 
