@@ -95,7 +95,8 @@ impl Drop for Canceller {
 }
 
 impl SqlProgram {
-    pub const NAME: &str = "sql";
+    /// With DataFusion's version. Another may read a plan or hash a key differently, and must not share a job.
+    pub const NAME: &str = "sql/56";
 
     /// From now on `store`'s node also tells submitters what it can run.
     pub fn new(store: &Store, facilities: Facilities) -> Result<Self, Error> {
@@ -148,5 +149,16 @@ impl Program for SqlProgram {
                 detail: codec::encode(&findings.fatal),
             }),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_program_is_named_after_its_datafusion() {
+        let (major, _) = datafusion::DATAFUSION_VERSION.split_once('.').unwrap();
+        assert_eq!(SqlProgram::NAME, format!("sql/{major}"));
     }
 }

@@ -32,6 +32,8 @@ fn what_commands_print_as_json_has_the_fields_that_it_had() {
     std::fs::create_dir(swarm.path("tree")).unwrap();
     std::fs::write(swarm.path("tree/n.jsonl"), "{\"n\": 1}\n").unwrap();
     std::fs::write(swarm.path("count.sql"), "SELECT COUNT(*) AS n FROM 'tree/n.jsonl'").unwrap();
+    let endless = "SELECT SUM(value % 7) FROM range(1000000000000)";
+    std::fs::write(swarm.path("endless.sql"), endless).unwrap();
     swarm.sql("CREATE STREAM s (n BIGINT) TIME n").ok();
     let mut job = String::new();
     for command in [
@@ -53,8 +55,9 @@ fn what_commands_print_as_json_has_the_fields_that_it_had() {
         "run count.sql --detach",
         "jobs wait ID",
         "jobs show ID",
-        "jobs cancel ID",
         "jobs ls",
+        "run endless.sql --detach",
+        "jobs cancel ID",
         "stream push s tree/n.jsonl",
         "stream watch s -n 1",
     ] {
@@ -62,10 +65,15 @@ fn what_commands_print_as_json_has_the_fields_that_it_had() {
         let printed = swarm.run(&Vec::from_iter(typed.split(' '))).json();
         if command.ends_with("--detach") {
             job = printed["id"].as_str().unwrap().into();
+        }
+        if command.contains("count.sql") {
             let state = || swarm.run(&["jobs", "show", &job, "--json"]).json()["state"].take();
             eventually("the job has ended", || state() == "succeeded");
         }
-        text += &format!("{command}\n{}", String::from_iter(shape("", &printed)));
+        // What a cancelled job has done by then is up to the machine. `jobs show` has its shape.
+        if command != "jobs cancel ID" {
+            text += &format!("{command}\n{}", String::from_iter(shape("", &printed)));
+        }
     }
     expect_file!["json.txt"].assert_eq(&text);
 }
