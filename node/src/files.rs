@@ -1,11 +1,8 @@
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use dunlin_placement::{self as placement, Error as Cause, FilePath, Listing, Snapshot, Summary};
-use futures::{
-    StreamExt, TryStreamExt,
-    stream::{self, BoxStream},
-};
+use dunlin_placement::{self as placement, Error as Cause, FilePath, Snapshot, Summary};
+use futures::TryStreamExt;
 use serde::{Serialize, Serializer};
 
 use crate::{AppendOptions, Peer, PutOptions, Reader, Result, Writer, Written, error::Doing};
@@ -69,22 +66,6 @@ pub struct Extent {
     pub length: u64,
     /// The ids of the nodes that answer and hold it.
     pub nodes: Vec<String>,
-}
-
-/// One line of a listing.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Listed {
-    /// A file.
-    File(FileInfo),
-    /// A prefix, ending in `/`, that has files under it.
-    #[non_exhaustive]
-    Folder {
-        /// The prefix.
-        path: String,
-        /// See [`FileInfo::stale`].
-        stale: bool,
-    },
 }
 
 pub(crate) fn rfc3339<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
@@ -198,73 +179,6 @@ impl Files {
         let path = self.readable(path)?;
         let (snapshot, stale) = self.snapshot(&path).await.doing(format_args!("read {path}"))?;
         Ok(snapshot.map(|snapshot| FileInfo::of(&path, &snapshot.summary, stale)))
-    }
-
-    /// What lies directly in `folder`, in order. It shows every write acknowledged before it.
-    pub fn list(&self, folder: &str) -> BoxStream<'static, Result<Listed>> {
-        self.lazy_listing(folder, false)
-    }
-
-    /// Every file under `folder`, in order. `/logs` does not match `/logs2`.
-    pub fn walk(&self, folder: &str) -> BoxStream<'static, Result<FileInfo>> {
-        let file = |listed| async {
-            Ok(match listed {
-                Listed::File(info) => Some(info),
-                Listed::Folder { .. } => None,
-            })
-        };
-        self.lazy_listing(folder, true).try_filter_map(file).boxed()
-    }
-
-    fn lazy_listing(&self, folder: &str, recursive: bool) -> BoxStream<'static, Result<Listed>> {
-        let (files, folder) = (self.clone(), folder.to_owned());
-        let begin = async move {
-            match files.listing(&folder, recursive, None).await {
-                Ok((listing, _)) => listing,
-                Err(error) => stream::iter([Err(error)]).boxed(),
-            }
-        };
-        stream::once(begin).flatten().boxed()
-    }
-
-    /// What [`Files::list`] shows, or [`Files::walk`] if `recursive`, past the path `after`. Beside
-    /// it comes whether it is stale, which an empty listing has no entry to say.
-    pub async fn listing(
-        &self,
-        folder: &str,
-        recursive: bool,
-        after: Option<String>,
-    ) -> Result<(BoxStream<'static, Result<Listed>>, bool)> {
-        let mut prefix = format!("/{}", folder.strip_prefix('/').unwrap_or(folder));
-        if prefix != "/" {
-            folder.parse::<FilePath>().doing("use that path")?;
-        }
-        if !prefix.ends_with('/') {
-            prefix.push('/');
-        }
-        let (files, action) = (self.clone(), format!("list {prefix}"));
-        let (inner, may_be_stale) = (&self.inner, self.consistency == Consistency::Available);
-        let strict = if may_be_stale { inner.impatient() } else { inner.clone() };
-        let grant = (*self.peer.grant).clone();
-        let wanted = Listing { after, grant, ..Listing::new(&prefix, recursive) };
-        let (listing, stale) = match strict.listing(wanted.clone()).into_future().await {
-            (Some(Err(Cause::Unavailable(_))), _) if may_be_stale => {
-                (inner.listing(Listing { is_stale: true, ..wanted }), true)
-            }
-            (None, _) => (stream::empty().boxed(), false),
-            (first, rest) => (stream::iter(first).chain(rest).boxed(), false),
-        };
-        let listing = listing.map(move |listed| -> Result<Listed> {
-            // The stream keeps its peer running.
-            let _ = &files;
-            Ok(match listed.doing(&action)? {
-                placement::Listed::File(path, file) => {
-                    Listed::File(FileInfo::of(&path, &file, stale))
-                }
-                placement::Listed::Folder(path) => Listed::Folder { path, stale },
-            })
-        });
-        Ok((listing.boxed(), stale))
     }
 
     /// Makes a file refuse all further appends. It can still be replaced or removed.

@@ -34,6 +34,7 @@ mod gateway;
 mod jobs;
 mod keys;
 mod limits;
+mod listing;
 mod peer;
 mod reader;
 mod status;
@@ -54,13 +55,14 @@ pub use crate::gateway::{Gateway, GatewayOptions, Gateways};
 pub use crate::{
     builder::Builder,
     error::{Error, ErrorKind, Result},
-    files::{Consistency, Extent, FileInfo, Files, Listed},
+    files::{Consistency, Extent, FileInfo, Files},
     fsck::{Fault, Fsck, FsckOptions, Problem},
     jobs::{
         Answer, Edge, Graph, Job, JobReport, JobState, Jobs, Stage, StageId, StageReport, Vertex,
         VertexReport,
     },
     keys::{KeyInfo, KeyOptions, Keys, NewKey},
+    listing::{ListOptions, Listed, Listing},
     peer::Peer,
     reader::{Part, Reader},
     status::{NodeState, NodeStatus, Status},

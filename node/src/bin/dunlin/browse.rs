@@ -4,7 +4,7 @@ use std::io::{BufWriter, Write};
 
 use anyhow::{Result, bail};
 use clap::Args;
-use dunlin::{Extent, FileInfo, Files, Listed};
+use dunlin::{Extent, FileInfo, Files, ListOptions, Listed};
 use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use serde::Serialize;
 use serde_json::json;
@@ -29,6 +29,7 @@ pub struct ListArgs {
 
 #[derive(Args)]
 pub struct RemoveArgs {
+    /// Files in the swarm, or with -r folders
     #[arg(required = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     paths: Vec<String>,
     /// Delete every file under it too
@@ -45,9 +46,11 @@ async fn matching(
 ) -> Result<BoxStream<'static, dunlin::Result<Listed>>> {
     let is_folder = prefix.is_empty() || prefix.ends_with('/');
     let file = if is_folder { None } else { files.stat(prefix).await? };
-    let (within, is_stale) = files.listing(prefix, recursive, None).await?;
-    print::warn_if_stale(is_stale || file.as_ref().is_some_and(|file| file.stale));
-    Ok(stream::iter(file.map(Listed::File).map(Ok)).chain(within).boxed())
+    let options = ListOptions::default();
+    let within =
+        files.listing(prefix, if recursive { options.recursive() } else { options }).await?;
+    print::warn_if_stale(within.stale || file.as_ref().is_some_and(|file| file.stale));
+    Ok(stream::iter(file.map(Listed::File).map(Ok)).chain(within.entries).boxed())
 }
 
 pub async fn list(global: &Global, args: ListArgs) -> Result<()> {

@@ -20,6 +20,7 @@ const TABLES: &str = "/.dunlin/tables/";
 
 #[derive(Args)]
 pub struct CatArgs {
+    /// The file in the swarm
     path: String,
     /// The first byte to print
     #[arg(long, value_name = "N", value_parser = byte_count)]
@@ -34,6 +35,7 @@ pub struct CatArgs {
 
 #[derive(Args)]
 pub struct GetArgs {
+    /// The file in the swarm
     path: String,
     /// A file or folder on this machine, or - for standard output
     local: PathBuf,

@@ -23,15 +23,22 @@ pub enum JobsCommand {
         limit: usize,
     },
     /// Show a job's managers, stages and traffic
-    Show { id: String },
+    Show {
+        /// Its id, from `dunlin jobs ls`
+        id: String,
+    },
     /// Wait until a job has ended, and exit as it did; prints a detached job's rows
     Wait {
+        /// Its id, from `dunlin jobs ls`
         id: String,
         #[command(flatten)]
         rows: RowArgs,
     },
     /// End a job, and free all that it holds
-    Cancel { id: String },
+    Cancel {
+        /// Its id, from `dunlin jobs ls`
+        id: String,
+    },
 }
 
 pub async fn run(global: &Global, command: JobsCommand) -> Result<()> {

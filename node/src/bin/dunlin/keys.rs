@@ -10,6 +10,7 @@ use crate::{cli::Global, print};
 pub enum KeysCommand {
     /// Make a key, and print it with its secret, which is shown only now
     Create {
+        /// What it is listed and revoked by
         name: String,
         /// It changes no file
         #[arg(long)]
@@ -21,7 +22,10 @@ pub enum KeysCommand {
     /// List the keys, without their secrets
     Ls,
     /// End a key, on every node within seconds
-    Revoke { name: String },
+    Revoke {
+        /// Its name
+        name: String,
+    },
 }
 
 pub async fn run(global: &Global, command: KeysCommand) -> Result<()> {

@@ -13,6 +13,7 @@ use crate::{
 pub enum Change {
     /// Change settings for the whole swarm
     Set {
+        /// Such as gc_after=2h
         #[arg(required = true, value_name = "KEY=VALUE", value_parser = key_value)]
         changes: Vec<(String, String)>,
     },

@@ -14,6 +14,7 @@ const RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct TailArgs {
+    /// The file in the swarm
     path: String,
     /// How many lines
     #[arg(short = 'n', long, default_value_t = 10)]

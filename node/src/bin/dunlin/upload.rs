@@ -29,6 +29,7 @@ const SMALL_FILES_AT_ONCE: usize = 32;
 pub struct PutArgs {
     /// A file on this machine, or - for standard input
     local: PathBuf,
+    /// The file in the swarm
     path: String,
     /// Put every file in the folder LOCAL under PATH
     #[arg(short, long, conflicts_with = "if_version")]
@@ -56,6 +57,7 @@ struct Creation {
 
 #[derive(Args)]
 pub struct AppendArgs {
+    /// The file in the swarm
     path: String,
     /// A file on this machine, or - for standard input
     #[arg(default_value = "-")]
@@ -72,7 +74,9 @@ pub struct AppendArgs {
 
 #[derive(Args)]
 pub struct CopyArgs {
+    /// The file in the swarm
     from: String,
+    /// Its copy, which is created or replaced
     to: String,
 }
 

@@ -19,7 +19,7 @@ use super::{
     problem::{Problem, Reply},
 };
 use crate::{
-    Consistency, Extent, FileInfo, Files, Listed, Peer, Reader,
+    Consistency, Extent, FileInfo, Files, ListOptions, Listed, Listing, Peer, Reader,
     error::Doing,
     gateway::{Shared, headers::text},
 };
@@ -184,8 +184,10 @@ pub struct ListQuery {
 pub async fn list(Extension(peer): Caller, Query(query): Query<ListQuery>) -> Reply<Json<Value>> {
     let limit = page_size(query.limit, DEFAULT_LISTED, MAX_LISTED)?;
     let files = query.consistency.files(&peer);
-    let (listing, is_stale) = files.listing(&query.folder, query.recursive, query.after).await?;
-    let found: Vec<_> = listing.take(limit + 1).try_collect().await?;
+    let options = query.after.into_iter().fold(ListOptions::default(), ListOptions::after);
+    let options = if query.recursive { options.recursive() } else { options };
+    let Listing { entries, stale: is_stale } = files.listing(&query.folder, options).await?;
+    let found: Vec<_> = entries.take(limit + 1).try_collect().await?;
     let (mut files, mut folders, mut last) = (Vec::new(), Vec::new(), None);
     for listed in found.iter().take(limit) {
         let (Listed::File(FileInfo { path, .. }) | Listed::Folder { path, .. }) = listed;

@@ -51,7 +51,12 @@ fn outline(mut item: Item) -> Option<(String, Item)> {
                 .iter_mut()
                 .filter_map(|it| is_shown(&it.vis, &mut it.attrs).then(|| it.clone()));
             let shown = Vec::from_iter(shown);
-            it.fields = Fields::Named(parse_quote!({ #(#shown),* }));
+            it.fields = match shown.first() {
+                Some(first) if first.ident.is_none() => {
+                    Fields::Unnamed(parse_quote!((#(#shown),*)))
+                }
+                _ => Fields::Named(parse_quote!({ #(#shown),* })),
+            };
             is_shown(&it.vis, &mut it.attrs).then_some(&it.ident)?
         }
         Item::Enum(it) => {

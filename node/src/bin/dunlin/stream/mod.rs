@@ -21,6 +21,7 @@ pub enum StreamCommand {
 
 #[derive(Args)]
 pub struct WatchArgs {
+    /// The stream, query or dataframe
     name: String,
     /// Where to begin: start, now, or after an event's _position
     #[arg(long, value_name = "POSITION", default_value = "start")]

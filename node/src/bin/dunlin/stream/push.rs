@@ -17,6 +17,7 @@ const MAX_WARNINGS: usize = 1000;
 
 #[derive(Args)]
 pub struct PushArgs {
+    /// The stream
     name: String,
     /// A file, or - for standard input
     #[arg(default_value = "-")]
