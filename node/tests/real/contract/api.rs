@@ -97,6 +97,7 @@ fn the_library_declares_what_it_did_and_names_no_type_of_a_layer_below() {
             exported.extend(imported(&it.tree));
         }
     }
+    let mut leaks = String::new();
     // The gateways have names of their own, such as `Part`.
     let is_private = |it: &Path| {
         it.ends_with("bin") || it.parent().unwrap().ends_with("gateway") && !it.ends_with("mod.rs")
@@ -115,18 +116,27 @@ fn the_library_declares_what_it_did_and_names_no_type_of_a_layer_below() {
                 );
             }
         }
+        let own_traits = items.iter().filter_map(|it| match it {
+            Item::Trait(it) if !exported.contains(&it.ident.to_string()) => Some(it.ident.clone()),
+            _ => None,
+        });
+        let own_traits = Vec::from_iter(own_traits.map(|it| format!(" {it}<")));
         for (name, item) in
             items.into_iter().filter_map(outline).filter(|it| exported.contains(&it.0))
         {
             let text = print(item).replace(" {}\n", ";\n");
+            if text.starts_with("impl") && own_traits.iter().any(|it| text.contains(it)) {
+                continue;
+            }
             let mut words = text.split(|it: char| !it.is_alphanumeric() && it != '_');
             let is_variant = |word: &str| text.contains(&format!("\n    {word}"));
             let leak = words
                 .find(|it| it.starts_with("dunlin_") || internal.contains(*it) && !is_variant(it));
-            assert_eq!(leak, None, "in {}:\n{text}", file.display());
+            leaks.extend(leak.map(|it| format!("{it} in {}:\n{text}", file.display())));
             declarations.insert((name, text.contains("impl"), text));
         }
     }
+    assert!(leaks.is_empty(), "{leaks}");
     let declared = BTreeSet::from_iter(declarations.iter().map(|it| it.0.clone()));
     let others =
         Vec::from_iter(exported.difference(&declared).map(|it| format!("pub use {it};\n")));

@@ -13,6 +13,9 @@ use serde_json::{Value, json};
 pub use self::edge::edge;
 use self::rig::{Feed, Outcome, drive, moved, p99, query, stream};
 
+/// Events a second.
+const RATE: f64 = 100.0;
+
 fn loss(it: &Outcome) -> f64 {
     (1e3 * (1.0 - it.delivered as f64 / it.pushed as f64)).round() / 1e3
 }
@@ -21,6 +24,8 @@ fn loss(it: &Outcome) -> f64 {
 pub async fn shedding(seconds: f64) -> Result<Value> {
     /// Cores.
     const UNIT: f64 = 0.1;
+    /// Events are few and costly, so that a query costs what it is said to, and little besides.
+    const RATE: f64 = 30.0;
     const WARM_UP: f64 = 15.0;
     let mut figures = json!({});
     for (way, planning) in [("local", "off"), ("distributed", "full")] {
@@ -36,10 +41,10 @@ pub async fn shedding(seconds: f64) -> Result<Value> {
         for (name, costs) in [("one", [4.0, 1.0]), ("two", [1.0, 3.0])] {
             let half = format!("{name}_half");
             script += &stream(name);
-            script += &query(&half, &format!("{name}_in"), costs[0] * UNIT, &on(0, 0));
-            script += &query(name, &half, costs[1] * UNIT, &on(1, 1));
+            script += &query(&half, &format!("{name}_in"), costs[0] * UNIT / RATE, &on(0, 0));
+            script += &query(name, &half, costs[1] * UNIT / RATE, &on(1, 1));
         }
-        let feeds = ["one", "two"].map(Feed::steady);
+        let feeds = ["one", "two"].map(|name| Feed::steady(name, RATE));
         let outcomes = drive(peer, &script, "", &feeds, WARM_UP..WARM_UP + seconds).await?;
         figures[way] = outcomes.iter().map(loss).collect();
         swarm.stop().await;
@@ -57,9 +62,9 @@ pub async fn priorities(seconds: f64) -> Result<Value> {
             (Peers::with_cores(&CORES).await?, format!("priority = {priority}, max_delay = '1s'"));
         let all = [("urgent", &*urgent), ("sheddable", "shed = true"), ("patient", "shed = false")];
         let script = all.map(|(name, options)| {
-            stream(name) + &query(name, &format!("{name}_in"), cost, options)
+            stream(name) + &query(name, &format!("{name}_in"), cost / RATE, options)
         });
-        let feeds = all.map(|(name, _)| Feed::steady(name));
+        let feeds = all.map(|(name, _)| Feed::steady(name, RATE));
         let outcomes = drive(&swarm.nodes[0], &script.concat(), "", &feeds, 0.0..seconds).await?;
         figures[way] = json!({
             "urgent_p99_ms": p99(&outcomes[..1]),
@@ -83,11 +88,15 @@ pub async fn placement(seconds: f64) -> Result<Value> {
         let swarm = Peers::with_cores(&[CORES; 3]).await?;
         let (peer, mut script, mut release) = (&swarm.nodes[2], String::new(), String::new());
         peer.set([("stream_planning", planning)]).await?;
-        let feeds =
-            [0, 1, 2, 3].map(|it| Feed { name: format!("feed{it}"), is_on: phases[it / 2] });
+        let feeds = [0, 1, 2, 3].map(|it| Feed {
+            name: format!("feed{it}"),
+            rate: RATE,
+            is_on: phases[it / 2],
+        });
         for (number, Feed { name, .. }) in feeds.iter().enumerate() {
             let options = format!("fragments = 1, nodes = '{}'", swarm.id(number / 2));
-            script += &(stream(name) + &query(name, &format!("{name}_in"), 0.8 * CORES, &options));
+            script +=
+                &(stream(name) + &query(name, &format!("{name}_in"), 0.8 * CORES / RATE, &options));
             release +=
                 &format!("ALTER QUERY {name} SET (nodes = '{},{}');", swarm.id(0), swarm.id(1));
         }

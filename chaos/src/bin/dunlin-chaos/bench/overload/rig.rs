@@ -11,8 +11,6 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 /// Events that have come due are pushed so often.
 const TICK: Duration = Duration::from_millis(100);
-/// Events a second, at which a microsecond for each is so many cores.
-pub const RATE: f64 = 100.0;
 const PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Serialize, Deserialize)]
@@ -25,6 +23,8 @@ struct Event {
 /// A stream, and the last query that its events pass through.
 pub struct Feed {
     pub name: String,
+    /// Events a second, while it is on.
+    pub rate: f64,
     /// Whether it sends, so many seconds after the start.
     pub is_on: fn(f64) -> bool,
 }
@@ -46,9 +46,9 @@ pub fn stream(name: &str) -> String {
     format!("CREATE STREAM {name}_in (n BIGINT, due DOUBLE) TIME n KEY n;")
 }
 
-/// It takes so many `cores` of a feed that is on.
-pub fn query(name: &str, input: &str, cores: f64, options: &str) -> String {
-    let micros = (1e6 * cores / RATE).round();
+/// It takes so many `seconds` for each event.
+pub fn query(name: &str, input: &str, seconds: f64, options: &str) -> String {
+    let micros = (1e6 * seconds).round();
     format!(
         "CREATE QUERY {name} WITH ({options}) AS SELECT burn({micros}, n) AS n, due FROM {input};"
     )
@@ -70,12 +70,12 @@ pub async fn settle(peer: &Peer) -> Result<()> {
 }
 
 impl Feed {
-    pub fn steady(name: &str) -> Self {
-        Self { name: name.into(), is_on: |_| true }
+    pub fn steady(name: &str, rate: f64) -> Self {
+        Self { name: name.into(), rate, is_on: |_| true }
     }
 
     async fn run(&self, peer: &Peer, began: Instant, measured: &Range<f64>) -> Result<Outcome> {
-        let dues = (0..(measured.end * RATE) as usize).map(|it| it as f64 / RATE);
+        let dues = (0..(measured.end * self.rate) as usize).map(|it| it as f64 / self.rate);
         let events =
             dues.filter(|it| (self.is_on)(*it)).enumerate().map(|(n, due)| Event { n, due });
         let (events, now) = (Vec::from_iter(events), || began.elapsed().as_secs_f64());
