@@ -99,7 +99,7 @@ impl Scheduler {
 
 impl Seat {
     /// It joins the queue before it gives up its turn, or it could never have two in a row.
-    async fn claim(&mut self) {
+    async fn queue_up(&mut self) {
         let granted = match (&mut *self.scheduler.queue.lock(), &mut self.turn) {
             (queue, Some(turn)) if queue.waiting.is_empty() => {
                 turn.1 = Title::Uncontested;
@@ -120,9 +120,22 @@ impl Seat {
             self.leave();
             self.turn = granted.await.ok();
         }
-        let paid = self.scheduler.queue.lock().paid;
-        if paid > Instant::now() {
+    }
+
+    /// A turn that nobody else wanted is given up if a higher priority has come before it can begin.
+    async fn claim(&mut self) {
+        loop {
+            self.queue_up().await;
+            let paid = self.scheduler.queue.lock().paid;
+            if paid <= Instant::now() {
+                return;
+            }
             sleep_until(paid).await;
+            let is_outranked =
+                self.scheduler.queue.lock().waiting.iter().any(|it| it.0 > self.priority);
+            if !is_outranked || self.turn.as_ref().is_none_or(|it| it.1 == Title::Earned) {
+                return;
+            }
         }
     }
 
@@ -176,6 +189,17 @@ mod tests {
         let end = start + 4 * second;
         assert_eq!(paid_after(end - SAVED_FOR, start..end, 2.0), end);
         assert_eq!(paid_after(start, start..end, 0.5), end + 4 * second);
+    }
+
+    #[tokio::test]
+    async fn a_higher_priority_that_comes_while_the_node_rests_goes_first() {
+        let (scheduler, order) = (Scheduler::new(0.5), Mutex::new(String::new()));
+        let work = async |priority, name| {
+            scheduler.seat(Priority(priority)).run(async { order.lock().push(name) }).await;
+        };
+        scheduler.queue.lock().paid = Instant::now() + Duration::from_secs(1);
+        futures::join!(work(1, 'l'), work(2, 'h'));
+        assert_eq!(*order.lock(), "hl");
     }
 
     #[tokio::test]

@@ -4,6 +4,9 @@ Only hosts, paths and the amount of work are changed, and the binaries that are 
 cargo's. The pages on streams show what their commands print, and are run in `real/streams.rs`.
 """
 
+# Blocks are taken as parameters' defaults, so that all are known whichever tests run.
+# ruff: noqa: B008
+
 import contextlib
 import json
 import os
@@ -28,7 +31,7 @@ TAKEN = set()
 
 def block(page, words):
     """The one block of that page that has these words."""
-    [text] = [it for it in re.findall(r"^```\w+\n(.*?)^```", PAGES[page], re.M | re.S) if words in it]
+    [text] = [it for it in re.findall(r"^```\w+\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL) if words in it]
     TAKEN.add(text)
     return text
 
@@ -131,7 +134,7 @@ def test_http_and_flight(shell, swarm, commands=block("clients", "curl"), progra
     shell.use(swarm)
     assert shell.run("cd nginx\n" + commands).endswith("level\nwarn\n")
     names = {"url": swarm.nodes[0]["flight"], **vars(swarm.key)}
-    exec(program, names)
+    exec(program, names)  # noqa: S102
     assert names["table"].to_pylist() == [{"path": "/503", "bytes": 12}]
 
 
@@ -191,7 +194,7 @@ def test_benchmarks(shell, swarm, own=block("performance", "bench put"), yours=b
 
 def test_no_command_is_left_out():
     pages = "".join(text for name, text in PAGES.items() if name not in ("streams", "overload"))
-    assert set(re.findall(r"^```(?:sh|python|toml|ini)\n(.*?)^```", pages, re.M | re.S)) <= TAKEN
+    assert set(re.findall(r"^```(?:sh|python|toml|ini)\n(.*?)^```", pages, re.MULTILINE | re.DOTALL)) <= TAKEN
 
 
 def test_every_link_leads_somewhere():
@@ -200,5 +203,5 @@ def test_every_link_leads_somewhere():
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
             if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings], page.name

@@ -263,8 +263,11 @@ impl Part {
         }
         let faults = if self.counts_faults { &mut header.faults } else { &mut uncounted };
         let passed = branch.steps.apply(&deltas, faults)?;
-        // Not with the operator's time, which may be spent waiting for a disk.
-        branch.note_cost(count, began.elapsed());
+        // Not with the operator's time, which may be spent waiting for a disk. Events that were all
+        // shed, or another part's, say nothing of what the next will cost.
+        if !deltas.tags.is_empty() {
+            branch.note_cost(count, began.elapsed());
+        }
         match passed {
             Some(passed) => self.operator.take(&mut self.book, passed, branch.is_right).await,
             None => Ok(()),
