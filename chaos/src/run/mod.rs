@@ -162,10 +162,13 @@ async fn work_and_reckon(
         nemesis.kill_all().await?;
     }
     tell("the faults are over; waiting for the swarm to mend itself and free its space");
+    // Queries that still take in what they have shed keep making garbage.
+    #[cfg(feature = "query")]
+    feeds.close().await?;
     let rest = swarm.rest().await;
     recorder.history().rest = Some(rest);
     tell("reading every file back");
     #[cfg(feature = "query")]
-    futures::try_join!(bank.close(), feeds.close())?;
+    bank.close().await?;
     clients.reckon(&callers).await
 }

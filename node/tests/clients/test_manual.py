@@ -187,8 +187,9 @@ def test_the_simulator(shell, commands=block("testing", "dunlin-chaos sim")):
 def test_benchmarks(shell, swarm, own=block("performance", "bench put"), yours=block("performance", "--endpoint")):
     shell.use(swarm)
     urls = {f"http://10.0.0.{it + 1}:7481": swarm.nodes[it]["s3"] for it in range(2)}
-    for commands in [changed(own.splitlines()[-1], {"target/release/": ""}), changed(with_key(yours), urls)]:
-        printed = shell.run(commands.strip() + " --count 16 --rounds 1 --alone --json")
+    put = changed(own.splitlines()[-1], {"target/release/": ""}) + " --count 16"
+    for commands in [put, changed(with_key(yours), urls)]:
+        printed = shell.run(commands.strip() + " --rounds 1 --alone --json")
         assert json.loads(printed)["comparisons"][0]["entries"][0]["median"] > 0
 
 
