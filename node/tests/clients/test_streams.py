@@ -51,7 +51,12 @@ def test_a_watcher_goes_on_at_another_node_and_a_repeated_push_lands_once(swarm)
             ]
             return {it.name: it.value for it in samples if it.labels.get("query") == "odd"}
 
-        expected = {"dunlin_query_events_total": 2, "dunlin_query_lag_seconds": 0, "dunlin_query_failing": 0}
+        expected = {
+            "dunlin_query_events_total": 2,
+            "dunlin_query_lag_seconds": 0,
+            "dunlin_query_failing": 0,
+            "dunlin_query_shed": 0,
+        }
         eventually("the metrics show it", lambda: written() == expected)
         swarm.run("sql", "DROP QUERY odd; DROP STREAM clicks")
         assert next(shown)["event"] == "error"
