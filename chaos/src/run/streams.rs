@@ -32,8 +32,8 @@ const PUSHES_PER_SILENCE: usize = 100;
 const MAX_SILENCE: Duration = Duration::from_secs(20);
 /// Events come in spells of so many, and every fourth spell is costly.
 const SPELL: usize = 2000;
-/// The steps of Lua that a costly event takes.
-const TOIL: usize = 100_000;
+/// The steps of Lua that a costly event takes. A spell is too much for a node, and the swarm catches up between spells.
+const TOIL: usize = 30_000;
 /// A watcher starts anew so often.
 const WATCH_LASTS: Duration = Duration::from_secs(3);
 

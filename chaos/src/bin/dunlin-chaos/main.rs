@@ -7,9 +7,10 @@ use std::{fs::File, io::BufReader, ops::Range, path::PathBuf, process::ExitCode}
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use dunlin_chaos::{Report, history::History};
-#[cfg(feature = "query")]
-use tokio::runtime::Runtime;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    runtime::Runtime,
+    signal::unix::{SignalKind, signal},
+};
 use tracing_subscriber::EnvFilter;
 
 #[global_allocator]
