@@ -2,6 +2,11 @@
 groups:
   - name: dunlin
     rules:
+      - alert: NodeSilent
+        expr: up{job="dunlin"} == 0
+        for: 10m
+        annotations:
+          summary: The node does not answer its scraper. If none does, no other rule can fire.
       - alert: NoMajority
         expr: dunlin_available == 0
         for: 1m

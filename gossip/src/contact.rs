@@ -62,7 +62,7 @@ impl FromStr for Address {
         match text.rsplit_once(':') {
             Some((host, port))
                 if !host.is_empty()
-                    && !host.contains('/')
+                    && !host.contains(['/', ',', ' '])
                     && port.parse::<u16>().is_ok()
                     && text.len() <= MAX_BYTES =>
             {

@@ -150,6 +150,15 @@ impl Env {
         self.0.tasks.close();
     }
 
+    /// Is ready once the tasks have been cancelled.
+    pub async fn stopped(&self) {
+        self.0.stopping.cancelled().await;
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.0.stopping.is_cancelled()
+    }
+
     /// Waits until cancelled tasks and offloaded work have let go of what they held.
     pub async fn tasks_ended(&self) {
         self.0.tasks.wait().await;

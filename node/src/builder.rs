@@ -62,7 +62,8 @@ impl Builder {
         Self { founds: true, ..self }
     }
 
-    /// Enters the swarm through any of these nodes, each `HOST:PORT`.
+    /// Enters the swarm through any of these nodes, each `HOST:PORT`. A folder that is a member already
+    /// needs none of them to answer, and is refused if they are another swarm's.
     pub fn join(self, nodes: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { seeds: nodes.into_iter().map(Into::into).collect(), ..self }
     }
@@ -312,7 +313,13 @@ impl Builder {
         let has_moved = folder.card()?.is_none_or(|card| card.listen != listen);
         let address = match (&self.advertise, known) {
             (Some(advertised), _) => address(advertised)?,
-            (None, Some(known)) if !has_moved => known.contact.address.clone(),
+            (None, Some(known)) if !has_moved => {
+                let address = known.contact.address.clone();
+                if address != listen && !bound.ip().is_unspecified() {
+                    tracing::warn!(%address, %listen, "it still advertises the address of an earlier start");
+                }
+                address
+            }
             (None, _) if bound.ip().is_unspecified() => {
                 return Err(Cause::Invalid(format!(
                     "others cannot dial {listen}: advertise the address that they should use"
@@ -320,7 +327,11 @@ impl Builder {
             }
             (None, _) => listen,
         };
-        let zone = self.zone.clone().or(known.map(|known| known.zone.clone()));
+        let zone = self
+            .zone
+            .as_ref()
+            .map(|zone| zone.trim().into())
+            .or(known.map(|known| known.zone.clone()));
         let zone = zone.unwrap_or_else(|| DEFAULT_ZONE.into());
         if zone.len() > MAX_ZONE_BYTES {
             return Err(Cause::Invalid(format!("a zone's name is at most {MAX_ZONE_BYTES} bytes")));

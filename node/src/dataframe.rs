@@ -1,8 +1,11 @@
 //! A mutable dataframe's rows, by key and as a program's own types.
 
+use std::{future::ready, sync::Arc};
+
 use dunlin_placement::Error as Cause;
 use dunlin_query::{self as query, Attempts, Edit, Reach};
 use serde::{Serialize, de::DeserializeOwned};
+use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::{Error, ErrorKind, Peer, Result, jobs::public};
 
@@ -25,13 +28,12 @@ use crate::{Error, ErrorKind, Peer, Result, jobs::public};
 /// peer.run("CREATE MUTABLE DATAFRAME accounts (id BIGINT PRIMARY KEY, balance BIGINT)").await?;
 /// let accounts = peer.dataframe("accounts");
 /// accounts.put(&Account { id: 7, balance: 100 }).await?;
-/// accounts
-///     .transact(async |rows| {
-///         let balance = rows.get::<Account>(7).await?.map_or(0, |it| it.balance);
-///         rows.put(&Account { id: 7, balance: balance - 30 })?;
-///         rows.put(&Account { id: 8, balance: 30 })
-///     })
-///     .await?;
+/// let withdraw = |mut rows: dunlin::Transaction| async move {
+///     let balance = rows.get::<Account>(7).await?.map_or(0, |it| it.balance);
+///     anyhow::ensure!(balance >= 30, "insufficient funds");
+///     Ok(rows.put(&Account { id: 7, balance: balance - 30 })?)
+/// };
+/// accounts.transact(withdraw).await?;
 /// assert_eq!(accounts.get::<Account>(7).await?.map(|it| it.balance), Some(70));
 /// # peer.stop().await;
 /// # Ok(())
@@ -40,11 +42,13 @@ use crate::{Error, ErrorKind, Peer, Result, jobs::public};
 #[derive(Clone)]
 pub struct Dataframe {
     inner: query::Dataframe,
-    _peer: Peer,
+    peer: Peer,
 }
 
 /// One attempt at [`Dataframe::transact`]. It reads one moment, with its own changes.
-pub struct Transaction {
+pub struct Transaction(OwnedMutexGuard<Attempt>);
+
+struct Attempt {
     edit: Edit,
     name: String,
     /// The last of its own errors, which may call for another attempt.
@@ -56,7 +60,7 @@ impl Peer {
     pub fn dataframe(&self, name: impl Into<String>) -> Dataframe {
         let (catalog, name, grant) =
             (self.tables.catalog.clone(), name.into(), (*self.grant).clone());
-        Dataframe { inner: query::Dataframe { catalog, name, grant }, _peer: self.clone() }
+        Dataframe { inner: query::Dataframe { catalog, name, grant }, peer: self.clone() }
     }
 }
 
@@ -75,106 +79,96 @@ fn about<T>(outcome: Result<T, query::Error>, name: &str) -> Result<T> {
     }
 }
 
-/// One transaction's attempts. Being no closure, it leaves the futures that use it `Send`.
-struct Tries<'a>(&'a query::Dataframe, Reach, Attempts);
-
-impl Tries<'_> {
-    async fn begin(&self) -> Result<Transaction> {
-        let (edit, name) = (self.0.begin(self.1, &self.2).await, self.0.name.clone());
-        Ok(Transaction { edit: about(edit, &name)?, name, failure: None })
-    }
-
-    /// `None` if it is to be tried again.
-    async fn end<T>(&mut self, attempt: Transaction, outcome: Result<T>) -> Result<Option<T>> {
-        let failure = match attempt.failure {
-            // Work that has gone on after a conflict has not read what it thought.
-            conflict @ Some(query::Error::Conflict(_)) => conflict,
-            Some(failure) if outcome.is_err() => Some(failure),
-            _ if outcome.is_err() => return outcome.map(Some),
-            _ => None,
-        };
-        let goes_again = self.0.end(attempt.edit, failure.map_or(Ok(()), Err), &mut self.2).await;
-        Ok(if about(goes_again, &attempt.name)? { None } else { Some(outcome?) })
-    }
-}
-
-impl Dataframe {
-    /// The row that has `key`, after every change that was acknowledged before this call.
-    pub async fn get<T: DeserializeOwned>(&self, key: impl Serialize) -> Result<Option<T>> {
-        let mut tries = Tries(&self.inner, Reach::Read, Attempts::default());
-        loop {
-            let mut attempt = tries.begin().await?;
-            let row = attempt.get(&key).await;
-            if let Some(row) = tries.end(attempt, row).await? {
-                return Ok(row);
-            }
-        }
-    }
-
-    /// Inserts `row`, or replaces the one that has its key. Columns that it lacks get their defaults.
-    pub async fn put(&self, row: &impl Serialize) -> Result<()> {
-        self.write(|attempt| attempt.put(row)).await
-    }
-
-    /// Deletes the row that has `key`, if there is one.
-    pub async fn delete(&self, key: impl Serialize) -> Result<()> {
-        self.write(|attempt| attempt.delete(&key)).await
-    }
-
-    async fn write(&self, change: impl Fn(&mut Transaction) -> Result<()>) -> Result<()> {
-        let mut tries = Tries(&self.inner, Reach::Write, Attempts::default());
-        loop {
-            let mut attempt = tries.begin().await?;
-            let outcome = change(&mut attempt);
-            if let Some(()) = tries.end(attempt, outcome).await? {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Commits all that `work` changes, or nothing if it fails. Transactions are serializable.
-    ///
-    /// If another has changed a row that this has read, `work` is run again, until the peer's timeout
-    /// has passed. Then the error is [`ErrorKind::ConditionFailed`].
-    pub async fn transact<T>(
-        &self,
-        mut work: impl AsyncFnMut(&mut Transaction) -> Result<T>,
-    ) -> Result<T> {
-        let mut tries = Tries(&self.inner, Reach::Write, Attempts::default());
-        loop {
-            let mut attempt = tries.begin().await?;
-            let outcome = work(&mut attempt).await;
-            if let Some(value) = tries.end(attempt, outcome).await? {
-                return Ok(value);
-            }
-        }
-    }
-}
-
-impl Transaction {
+impl Attempt {
     fn noted<T>(&mut self, outcome: Result<T, query::Error>) -> Result<T> {
         if !matches!(self.failure, Some(query::Error::Conflict(_))) {
             self.failure = outcome.as_ref().err().cloned();
         }
         about(outcome, &self.name)
     }
+}
 
+impl Dataframe {
+    /// The row that has `key`, after every change that was acknowledged before this call.
+    pub async fn get<T: DeserializeOwned>(&self, key: impl Serialize) -> Result<Option<T>> {
+        let key = &key;
+        self.retry(Reach::Read, |mut rows| async move { rows.get(key).await }).await
+    }
+
+    /// Inserts `row`, or replaces the one that has its key. Columns that it lacks get their defaults.
+    pub async fn put(&self, row: &impl Serialize) -> Result<()> {
+        self.transact(|mut rows| ready(rows.put(row))).await
+    }
+
+    /// Deletes the row that has `key`, if there is one.
+    pub async fn delete(&self, key: impl Serialize) -> Result<()> {
+        self.transact(|mut rows| ready(rows.delete(&key))).await
+    }
+
+    /// Commits all that `work` changes, or nothing if it fails, with any error. Transactions are serializable.
+    ///
+    /// If another has changed a row that this has read, `work` is run again, until the peer's timeout
+    /// has passed. Then the error is [`ErrorKind::ConditionFailed`].
+    ///
+    /// Where nothing else tells the error's type, end `work` with `Ok::<_, dunlin::Error>(…)`.
+    pub async fn transact<T, E: From<Error>, F: Future<Output = Result<T, E>>>(
+        &self,
+        work: impl FnMut(Transaction) -> F,
+    ) -> Result<T, E> {
+        self.retry(Reach::Write, work).await
+    }
+
+    /// `work` owns its transaction, since the compiler cannot tell that a future which borrows one is `Send`.
+    async fn retry<T, E: From<Error>, F: Future<Output = Result<T, E>>>(
+        &self,
+        reach: Reach,
+        mut work: impl FnMut(Transaction) -> F,
+    ) -> Result<T, E> {
+        let (name, mut attempts) = (&self.inner.name, Attempts::default());
+        loop {
+            self.peer.check_running()?;
+            let edit = about(self.inner.begin(reach, &attempts).await, name)?;
+            let attempt = Arc::new(Mutex::new(Attempt { edit, name: name.clone(), failure: None }));
+            let outcome = work(Transaction(attempt.clone().lock_owned().await)).await;
+            let kept = || Error::new(ErrorKind::Invalid, "a transaction has outlived its work");
+            let Attempt { edit, failure, .. } =
+                Arc::into_inner(attempt).ok_or_else(kept)?.into_inner();
+            let verdict = match failure {
+                // Work that has gone on after a conflict has not read what it thought.
+                Some(conflict @ query::Error::Conflict(_)) => Err(conflict),
+                _ if outcome.is_ok() => Ok(()),
+                Some(failure) => Err(failure),
+                None => return outcome,
+            };
+            match self.inner.end(edit, verdict, &mut attempts).await {
+                Ok(true) => {}
+                Ok(false) => return outcome,
+                Err(conflict @ query::Error::Conflict(_)) => {
+                    return Ok(about(Err(conflict), name)?);
+                }
+                Err(error) => return outcome.and_then(|_| Ok(about(Err(error), name)?)),
+            }
+        }
+    }
+}
+
+impl Transaction {
     /// The row that has `key`.
     pub async fn get<T: DeserializeOwned>(&mut self, key: impl Serialize) -> Result<Option<T>> {
-        let row = self.edit.get(&key).await;
-        self.noted(row)
+        let row = self.0.edit.get(&key).await;
+        self.0.noted(row)
     }
 
     /// As [`Dataframe::put`], when the transaction commits.
     pub fn put(&mut self, row: &impl Serialize) -> Result<()> {
-        let outcome = self.edit.put(row);
-        self.noted(outcome)
+        let outcome = self.0.edit.put(row);
+        self.0.noted(outcome)
     }
 
     /// As [`Dataframe::delete`], when the transaction commits.
     pub fn delete(&mut self, key: impl Serialize) -> Result<()> {
-        let outcome = self.edit.delete(&key);
-        self.noted(outcome)
+        let outcome = self.0.edit.delete(&key);
+        self.0.noted(outcome)
     }
 }
 

@@ -34,6 +34,8 @@ pub enum ErrorKind {
     Cancelled,
     /// This node has been removed from its swarm.
     Removed,
+    /// This peer has been stopped, and a retry cannot succeed.
+    Stopped,
     /// Anything else.
     Other,
 }
@@ -47,7 +49,8 @@ pub struct Error {
 }
 
 impl Error {
-    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+    /// For a program's stand-ins and tests.
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         Self { kind, message: message.to_string() }
     }
 

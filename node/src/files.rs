@@ -101,6 +101,7 @@ impl std::fmt::Debug for Files {
 
 impl Files {
     fn readable(&self, text: &str) -> Result<FilePath> {
+        self.peer.check_running()?;
         let path = text.parse::<FilePath>().doing("use that path")?;
         self.peer.grant.may_read(path.as_str()).doing(format_args!("read {path}")).map(|()| path)
     }
@@ -111,6 +112,7 @@ impl Files {
     }
 
     fn may_change(&self, text: &str) -> Result<()> {
+        self.peer.check_running()?;
         let path = text.parse::<FilePath>().doing("use that path")?;
         self.peer.grant.may_write(path.as_str()).doing(format_args!("change {path}"))
     }

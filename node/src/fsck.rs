@@ -84,6 +84,7 @@ pub enum Fault {
 impl Peer {
     /// Looks for every extent of every file.
     pub async fn fsck(&self, options: FsckOptions) -> Result<Fsck> {
+        self.check_running()?;
         let audit = self.audit(options).await.doing("check the files")?;
         let problem = |placement::Problem { path, range, fault }| Problem {
             path: path.to_string(),

@@ -106,6 +106,7 @@ fn path_of(name: &str) -> Result<FilePath, Cause> {
 impl Keys {
     /// Makes a key, which works on every node at once. Its secret is shown only here.
     pub async fn create(&self, name: &str, options: KeyOptions) -> Result<NewKey> {
+        self.0.check_running()?;
         let (files, env) = (self.0.store.files(), &self.0.store.rpc().env);
         let access_key = format!("{name}-{}", hex::encode(env.random::<[u8; 8]>()));
         let creating = async {
@@ -123,6 +124,7 @@ impl Keys {
 
     /// In the order of their names.
     pub async fn list(&self) -> Result<Vec<KeyInfo>> {
+        self.0.check_running()?;
         let files = self.0.store.files();
         let describe = |listed: Listed| async move {
             let Some(file) = files.snapshot(&listed.name().parse()?).await? else {
@@ -144,6 +146,7 @@ impl Keys {
 
     /// Within seconds, no node that reaches a majority takes a new request with it.
     pub async fn revoke(&self, name: &str) -> Result<()> {
+        self.0.check_running()?;
         match async { self.0.store.files().remove(&path_of(name)?).await }.await {
             Err(Cause::NotFound) => Err(Error::new(
                 ErrorKind::NotFound,

@@ -19,8 +19,12 @@
 //!
 //! A write that returns is fsynced on three nodes, and operations on one path are linearizable
 //! from any peer. An error's [`ErrorKind`] says whether anything may have changed.
+//!
+//! It runs in a tokio runtime, and logs through `tracing`. Without the default features it is files
+//! and graphs only. `query` adds scripts, dataframes and streams, `gateways` adds S3, Flight SQL and
+//! HTTP, and `cli` is the command.
 
-#![warn(missing_docs)]
+#![warn(missing_docs, missing_debug_implementations)]
 
 mod builder;
 #[cfg(feature = "query")]
@@ -35,6 +39,7 @@ mod jobs;
 mod keys;
 mod limits;
 mod listing;
+mod opaque;
 mod peer;
 mod reader;
 mod status;
@@ -72,6 +77,6 @@ pub use crate::{
 pub use crate::{
     dataframe::{Dataframe, Transaction},
     jobs::{Rowset, Script},
-    stream::{Batch, PushOptions, Pushed, Pusher, Stream},
+    stream::{Batch, Parser, PushOptions, Pushed, Pusher, Stream},
     watch::{Event, EventKind, Since, Watch, WatchOptions},
 };

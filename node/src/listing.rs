@@ -86,6 +86,7 @@ impl Files {
 
     /// Begins a listing that can go on from a path, and that knows if it is stale even when it is empty.
     pub async fn listing(&self, folder: &str, options: ListOptions) -> Result<Listing> {
+        self.peer.check_running()?;
         let ListOptions { recursive, after } = options;
         let mut prefix = format!("/{}", folder.strip_prefix('/').unwrap_or(folder));
         if prefix != "/" {

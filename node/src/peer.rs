@@ -4,7 +4,7 @@ use dunlin_gossip::{Rpc, Secret, Supervisor};
 use dunlin_placement::{Grant, Settings, Store};
 
 use crate::{
-    Builder, Consistency, Error, Files, Result, Status, builder::node_id, error::Doing,
+    Builder, Consistency, Error, ErrorKind, Files, Result, Status, builder::node_id, error::Doing,
     folder::NodeFolder, limits::Limits,
 };
 
@@ -110,6 +110,19 @@ impl Peer {
         Self::new(store, running)
     }
 
+    pub(crate) fn check_running(&self) -> Result<()> {
+        if self.running.rpc.env.is_stopped() { Err(stopped()) } else { Ok(()) }
+    }
+
+    /// For a wait that has no timeout.
+    pub(crate) async fn while_running<T>(&self, wait: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            () = self.running.rpc.env.stopped() => Err(stopped()),
+            value = wait => Ok(value),
+        }
+    }
+
     /// The swarm's files.
     pub fn files(&self) -> Files {
         let inner = self.store.files().clone();
@@ -133,6 +146,7 @@ impl Peer {
 
     /// Asks every node how it is. This needs no majority.
     pub async fn status(&self) -> Result<Status> {
+        self.check_running()?;
         self.store.status().await.map(Status::of).doing("get the swarm's status")
     }
 
@@ -146,6 +160,7 @@ impl Peer {
         &self,
         changes: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
     ) -> Result<BTreeMap<String, String>> {
+        self.check_running()?;
         let changes: Vec<_> = changes.into_iter().map(|(k, v)| (k.into(), v.into())).collect();
         Ok(as_text(&self.store.set(&changes).await.doing("change the settings")?))
     }
@@ -153,12 +168,14 @@ impl Peer {
     /// Has a node hand its data on, and then leave the swarm. This returns at once, and
     /// [`Peer::status`] shows the progress. A node that is down leaves when it is back.
     pub async fn drain_node(&self, id: &str) -> Result<()> {
+        self.check_running()?;
         async { self.store.drain(node_id(id)?).await }.await.doing(format_args!("remove node {id}"))
     }
 
     /// Removes a node without waiting for its data: whatever only it holds is lost, which
     /// [`crate::FsckOptions::without`] tells beforehand. This needs a majority.
     pub async fn dismiss_node(&self, id: &str) -> Result<()> {
+        self.check_running()?;
         async { self.store.dismiss(node_id(id)?).await }
             .await
             .doing(format_args!("remove node {id}"))
@@ -167,6 +184,7 @@ impl Peer {
     /// Like [`Peer::dismiss_node`], even without a majority. The swarm then goes on with what the
     /// remaining nodes know, which may lack acknowledged writes. The node must never run again.
     pub async fn write_off_node(&self, id: &str) -> Result<()> {
+        self.check_running()?;
         async { self.store.write_off(node_id(id)?).await }
             .await
             .doing(format_args!("remove node {id}"))
@@ -175,7 +193,7 @@ impl Peer {
     /// Waits until this node can no longer be the member that it is, and returns why. Stop it then.
     /// After [`crate::ErrorKind::Damaged`] start it again, and it rejoins as a new member.
     pub async fn ended(&self) -> Error {
-        let cause = self.store.ended().await;
+        let Ok(cause) = self.while_running(self.store.ended()).await else { return stopped() };
         if let Ok(node) = self.running.node.lock() {
             node.iter().for_each(|(_, folder)| folder.note_ending(&cause));
         }
@@ -183,7 +201,8 @@ impl Peer {
     }
 
     /// Stops the peer, and returns when its port and its folder are free. Whatever it has
-    /// acknowledged is on disk already, so this is no safer than being killed.
+    /// acknowledged is on disk already, so this is no safer than being killed. Calls on its clones
+    /// and handles then fail with [`ErrorKind::Stopped`].
     pub async fn stop(self) {
         self.running.halt().await;
     }
@@ -193,6 +212,10 @@ impl std::fmt::Debug for Peer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Peer").field("id", &self.id()).finish_non_exhaustive()
     }
+}
+
+fn stopped() -> Error {
+    Error::new(ErrorKind::Stopped, "the peer has been stopped")
 }
 
 fn as_text(settings: &Settings) -> BTreeMap<String, String> {

@@ -65,13 +65,16 @@ impl Reader {
     pub fn bytes(&self, range: impl RangeBounds<u64>) -> BoxStream<'static, Result<Bytes>> {
         let (reader, chunks) =
             (self.clone(), self.files.inner.read(&self.snapshot, self.offsets(range)));
-        chunks.map(move |chunk| chunk.doing(reader.action())).boxed()
+        chunks
+            .map(move |chunk| reader.files.peer.check_running().and(chunk.doing(reader.action())))
+            .boxed()
     }
 
     /// Like [`Reader::bytes`], but it names each whole stretch that cannot be had, and goes on.
     pub fn parts(&self, range: impl RangeBounds<u64>) -> BoxStream<'static, Result<Part>> {
         let parts = self.files.inner.read_around_gaps(&self.snapshot, self.offsets(range));
         let next = |(reader, mut parts): (Self, Peekable<BoxStream<'static, _>>)| async move {
+            reader.files.peer.check_running()?;
             let part = match parts.try_next().await.doing(reader.action())? {
                 None => return Ok(None),
                 Some(placement::Part::Bytes(bytes, _)) => Part::Bytes(bytes),
@@ -92,9 +95,11 @@ impl Reader {
     }
 
     /// Waits to be told that the file has been written to, and opens it again. If it has been
-    /// removed, this waits until there is a file of that path again.
+    /// removed, this waits until there is a file of that path again. It outwaits a swarm that
+    /// does not answer. A [sealed](FileInfo::sealed) file has a next version only if it is trimmed or replaced.
     pub async fn next_version(&self) -> Result<Self> {
-        let newer = self.files.inner.next_snapshot(&self.snapshot).await.doing(self.action())?;
+        let newer = self.files.peer.while_running(self.files.inner.next_snapshot(&self.snapshot));
+        let newer = newer.await?.doing(self.action())?;
         Ok(Self::new(self.files.clone(), newer, false))
     }
 
@@ -105,6 +110,7 @@ impl Reader {
 
     /// Where the file's bytes are now.
     pub async fn extents(&self) -> Result<Vec<Extent>> {
+        self.files.peer.check_running()?;
         let located = self.files.inner.locate(&self.snapshot).await;
         let extent = |Placed { offset, piece, holders }| Extent {
             offset,

@@ -49,7 +49,7 @@ pub struct PushOptions {
 }
 
 /// What has become of some events.
-#[derive(Debug, Clone, Default, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Pushed {
     /// They are fsynced on three nodes.
@@ -76,10 +76,16 @@ pub struct Batch {
     has_more: bool,
 }
 
-/// Sends batches one after another. Clones go on from the same point, and are for parsing on other threads.
-#[derive(Clone)]
+/// Sends batches one after another. Tasks that push at once each need their own.
 pub struct Pusher {
     inner: dunlin_stream::Pusher,
+    parser: Parser,
+}
+
+/// Makes batches for a stream on any thread. From [`Pusher::parser`].
+#[derive(Clone)]
+pub struct Parser {
+    table: Arc<query::Table>,
     stream: Stream,
 }
 
@@ -97,7 +103,8 @@ impl PushOptions {
     }
 
     /// Pushers with the same id and source are taken to send the same events, in the same order, and
-    /// each lands once. The stream remembers an id for `id_retention`.
+    /// each lands once. So it names a series of events, such as one file's, and not a program: a new
+    /// pusher must begin with the series' first event. The stream remembers an id for `id_retention`.
     pub fn id(self, id: impl Into<String>) -> Self {
         Self { id: Some(id.into()), ..self }
     }
@@ -156,6 +163,7 @@ impl Stream {
 
     /// For many pushes, or for any with a source or an id.
     pub async fn pusher(&self, PushOptions { source, id, is_edge }: PushOptions) -> Result<Pusher> {
+        self.peer.check_running()?;
         let table = self.table(Reach::Write).await;
         let inner = table.and_then(|it| {
             dunlin_stream::Pusher::new(self.peer.store.clone(), it, source, id.as_deref())
@@ -164,7 +172,8 @@ impl Stream {
             Ok(pusher) if is_edge => pusher.at_the_edge().await,
             other => other,
         };
-        Ok(Pusher { inner: self.about("push to", inner)?, stream: self.clone() })
+        let inner = self.about("push to", inner)?;
+        Ok(Pusher { parser: Parser { table: inner.table.clone(), stream: self.clone() }, inner })
     }
 
     async fn send(
@@ -173,7 +182,7 @@ impl Stream {
         events: impl IntoIterator<Item = impl Serialize>,
     ) -> Result<Pushed> {
         let (text, mut pusher) = (lines_of(events)?, self.pusher(PushOptions::default()).await?);
-        pusher.push(&pusher.parse_as(kind, &text, 1)?).await
+        pusher.push(&pusher.parser.parse_as(kind, &text, 1)?).await
     }
 
     /// Inserts events, unless their `_kind` says otherwise. If one is malformed, none is stored.
@@ -206,9 +215,9 @@ fn lines_of(events: impl IntoIterator<Item = impl Serialize>) -> Result<Vec<u8>>
     Ok(text)
 }
 
-impl Pusher {
+impl Parser {
     fn parse_as(&self, kind: EventKind, lines: &[u8], first_line: u64) -> Result<Batch> {
-        let (table, has_more) = (&self.inner.table, false);
+        let (table, has_more) = (&self.table, false);
         let events = dunlin_stream::Events::of_json(table, kind, lines, first_line);
         Ok(Batch { events: self.stream.about("push to", events)?, stream: table.id, has_more })
     }
@@ -217,26 +226,40 @@ impl Pusher {
     pub fn parse(&self, lines: impl AsRef<[u8]>, first_line: u64) -> Result<Batch> {
         self.parse_as(EventKind::Insert, lines.as_ref(), first_line)
     }
+}
+
+impl Pusher {
+    /// For parsing while this pushes.
+    pub fn parser(&self) -> Parser {
+        self.parser.clone()
+    }
+
+    /// As [`Parser::parse`].
+    pub fn parse(&self, lines: impl AsRef<[u8]>, first_line: u64) -> Result<Batch> {
+        self.parser.parse(lines, first_line)
+    }
 
     /// Like [`Pusher::parse`], of a program's own types.
     pub fn batch(&self, events: impl IntoIterator<Item = impl Serialize>) -> Result<Batch> {
         self.parse(lines_of(events)?, 1)
     }
 
-    /// After an error, push the same batch again: what has landed of it does not land twice. An empty
-    /// batch says that the source is there, and has nothing to send.
+    /// If this fails or is cancelled, push the same batch again: what has landed of it does not land
+    /// twice. Pushing another gives it up, whatever has landed. An empty batch says that the source is
+    /// there, and has nothing to send.
     pub async fn push(&mut self, batch: &Batch) -> Result<Pushed> {
         if batch.stream != self.inner.table.id {
             return Err(Error::new(ErrorKind::Invalid, "the batch was made for another stream"));
         }
+        self.parser.stream.peer.check_running()?;
         let pushed = self.inner.push(&batch.events, batch.has_more).await;
-        Ok(Pushed::of(&self.stream.about("push to", pushed)?, "line"))
+        Ok(Pushed::of(&self.parser.stream.about("push to", pushed)?, "line"))
     }
 }
 
 impl std::fmt::Debug for Pusher {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Pusher").field("stream", &self.stream.name).finish_non_exhaustive()
+        f.debug_struct("Pusher").field("stream", &self.parser.stream.name).finish_non_exhaustive()
     }
 }
 

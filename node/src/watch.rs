@@ -44,7 +44,7 @@ pub enum EventKind {
 }
 
 /// One change of a stream's rows.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Event {
     /// What it does.
@@ -94,6 +94,7 @@ impl Stream {
     /// The first watch of a mutable dataframe has the swarm begin to record its changes, with its
     /// rows as they are then for inserts.
     pub async fn watch(&self, WatchOptions { since, corrections }: WatchOptions) -> Result<Watch> {
+        self.peer.check_running()?;
         let start = match since {
             Since::Start => stream::Start::Beginning,
             Since::Now => stream::Start::Now,
@@ -141,7 +142,10 @@ impl Watch {
         loop {
             match self.unread.pop_front() {
                 Some(event) => return Ok(Event::of(event)),
-                None => self.unread = self.stream.about("watch", self.watcher.next().await)?.into(),
+                None => {
+                    let events = self.stream.peer.while_running(self.watcher.next()).await?;
+                    self.unread = self.stream.about("watch", events)?.into();
+                }
             }
         }
     }

@@ -172,8 +172,10 @@ impl Writer {
         }
     }
 
-    /// Adds bytes. It waits only while earlier ones are still being stored.
+    /// Adds bytes. It waits only while earlier ones are still being stored. If it fails or is
+    /// cancelled, the writer takes no more.
     pub async fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.files.peer.check_running()?;
         let held = self.deferrable.take_if(|held| held.len() + bytes.len() > MAX_DEFERRED_BYTES);
         if let Some(held) = &mut self.deferrable {
             held.extend_from_slice(bytes);
@@ -189,6 +191,7 @@ impl Writer {
 
     /// Makes all the bytes appear, in one step.
     pub async fn finish(self) -> Result<Written> {
+        self.files.peer.check_running()?;
         let action = self.action();
         self.commit().await.doing(action)
     }

@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
@@ -10,8 +10,10 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 const MAX_SPAN: Duration = Duration::from_secs(36_525 * DAY.as_secs());
 
 /// What the whole swarm must agree on. Settings are part of the ring, so they are agreed on,
-/// stored and spread as it is, and reach clients with it.
+/// stored and spread as it is, and reach clients with it. They go by name, so that a release can
+/// add one within a format.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "Texts", try_from = "Texts")]
 pub struct Settings {
     pub extent_bytes: u32,
     pub id_retention: Duration,
@@ -22,10 +24,33 @@ pub struct Settings {
     pub job_retention: Duration,
     pub upload_retention: Duration,
     pub stream_planning: Planning,
+    /// A later release's. They are passed on, since any node may write the next ring.
+    unknown: Texts,
+}
+
+type Texts = BTreeMap<String, String>;
+
+impl From<Settings> for Texts {
+    fn from(settings: Settings) -> Self {
+        let known = settings.pairs().into_iter().map(|(key, value)| (key.into(), value));
+        known.chain(settings.unknown).collect()
+    }
+}
+
+impl TryFrom<Texts> for Settings {
+    type Error = Error;
+
+    fn try_from(mut texts: Texts) -> Result<Self> {
+        let mut settings = Self::default();
+        for (key, default) in settings.pairs() {
+            settings.set(key, &texts.remove(key).unwrap_or(default))?;
+        }
+        Ok(Self { unknown: texts, ..settings })
+    }
 }
 
 /// How continuous queries are moved and shed under overload.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Planning {
     Full,
     /// Blind to when loads peak.
@@ -49,6 +74,7 @@ impl Default for Settings {
             job_retention: DAY,
             upload_retention: 7 * DAY,
             stream_planning: Planning::Full,
+            unknown: Texts::new(),
         }
     }
 }
@@ -110,7 +136,7 @@ impl Settings {
             let known: Vec<_> = self.pairs().into_iter().map(|(name, _)| name).collect();
             let known = known.join(", ");
             return Err(Error::Invalid(format!(
-                "there is no setting `{key}`; a swarm has {known}, and `dunlin node --help` names those of a node"
+                "there is no setting `{key}`; a swarm has {known}, and `dunlin node --help` names a node's settings and flags"
             )));
         }
         Ok(())
@@ -144,7 +170,18 @@ fn duration_text(span: Duration) -> String {
 
 #[cfg(test)]
 mod tests {
+    use dunlin_gossip::codec;
+
     use super::*;
+
+    #[test]
+    fn a_later_release_s_setting_is_passed_on_and_a_missing_one_has_its_default() {
+        let stored = codec::encode(&BTreeMap::from([("gc_after", "5s"), ("later", "yes")]));
+        let settings: Settings = codec::decode(&stored).unwrap();
+        assert_eq!((settings.gc_after.as_secs(), settings.evict_after), (5, DAY));
+        let passed_on: Texts = codec::decode(&codec::encode(&settings)).unwrap();
+        assert_eq!((&*passed_on["gc_after"], &*passed_on["later"]), ("5s", "yes"));
+    }
 
     #[test]
     fn what_is_shown_can_be_typed_back() {

@@ -138,6 +138,28 @@ pub(crate) async fn refuse_twin(rpc: &Rpc, listed: &Contact, board: &Board) -> R
     }
 }
 
+/// Fails if a member is told to join through a node of another swarm.
+pub(crate) async fn refuse_other_swarm(rpc: &Rpc, own: &Ring, seeds: &[Address]) -> Result<()> {
+    let is_known = |seed: &Address| own.everyone().any(|member| member.contact.address == *seed);
+    // With one of its own among them, the others are only out of date.
+    if seeds.iter().any(is_known) {
+        return Ok(());
+    }
+    let replies = seeds.iter().map(|seed| rpc.call_address(seed, &Describe, STATUS_TIMEOUT));
+    let is_foreign = |reply: &Result<Description, _>| match reply {
+        Ok(other) => other.ring.founder != own.founder,
+        Err(error) => *error == CallError::WrongSecret,
+    };
+    match join_all(replies).await.iter().position(is_foreign) {
+        Some(foreign) => Err(Error::Invalid(format!(
+            "the folder belongs to another swarm than {}\n  \
+             swarms cannot be merged: join with an empty folder, and copy the files over",
+            seeds[foreign]
+        ))),
+        None => Ok(()),
+    }
+}
+
 /// Fetches the ring from the first of `seeds` that answers, trying for `patience`.
 pub(crate) async fn discover(
     rpc: &Rpc,
@@ -177,7 +199,8 @@ pub(crate) async fn discover(
 
 impl Store {
     pub fn is_available(&self) -> bool {
-        self.ring().has_every_majority(|id| self.rpc.peers.liveness(id) == Liveness::Up)
+        !self.rpc.env.is_stopped()
+            && self.ring().has_every_majority(|id| self.rpc.peers.liveness(id) == Liveness::Up)
     }
 
     pub async fn outlook(&self) -> Outlook {

@@ -1,6 +1,6 @@
 //! Putting the parts together, as a node or as a client.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use dunlin_gossip::{
     Address, Catalog, Contact, Membership, NodeId, Observer, Rpc, Supervisor, seam::KeyRange,
@@ -159,6 +159,11 @@ impl Store {
         &self.files
     }
 
+    /// An idle client hears of no new member unless it asks.
+    pub async fn ask_for_news(&self) {
+        self.view.ask_for_news().await;
+    }
+
     /// The newest ring that this peer has heard of.
     pub fn ring(&self) -> Arc<Ring> {
         self.view.ring()
@@ -179,11 +184,17 @@ async fn enter(
     {
         if known.zone != me.zone {
             return Err(Error::Invalid(format!(
-                "this node joined in zone `{}`, and cannot change it",
-                known.zone
+                "this node joined in zone `{}`, and cannot change it\n  \
+                 remove it with `dunlin nodes remove {id}`, and then start it with --replace {id}",
+                known.zone,
+                id = me.id()
             )));
         } else if known.contact != me.contact {
+            ring.check_address(me)?;
             status::refuse_twin(rpc, &known.contact, &shelf.board).await?;
+        }
+        if let Some(Entry::Join(seeds)) = &config.entry {
+            status::refuse_other_swarm(rpc, ring, seeds).await?;
         }
         return Ok((view(ring.clone()).await?, None));
     }
@@ -201,6 +212,7 @@ async fn enter(
         (_, Some(ring)) if ring.has_removed(me.id()) => return Err(Error::removed(me.id())),
         _ if !seeds.is_empty() => {}
         (Some(Entry::Found(settings)), _) if is_blank => {
+            tracing::info!("founding a new swarm");
             return Ok((view(Ring::found(me.clone(), settings.clone())).await?, None));
         }
         _ if is_blank => return Err(Storage::belongs_nowhere()),
@@ -211,6 +223,7 @@ async fn enter(
             ));
         }
     }
+    tracing::info!(?seeds, "looking for the swarm");
     let ring = status::discover(rpc, &seeds, JOIN_SEED_PATIENCE, config.timeout).await?;
 
     let at_my_address =
@@ -219,6 +232,7 @@ async fn enter(
         storage.identity.succeeds.and_then(|former| at_my_address.map(Member::id).or(former));
     let replaces = former.or(storage.replaces);
     ring.check(&Application { member: me.clone(), replaces, replaced_is_up: false })?;
+    warn_of_an_odd_zone(&ring, &me.zone);
     if storage.ring.is_none() && ring.member(me.id()).is_none() {
         // Any registers here are another identity's.
         storage.log.remove_all(Space::Accepted).await?;
@@ -227,4 +241,13 @@ async fn enter(
     let view = view(storage.ring.clone().unwrap_or_else(|| Ring::clone(&ring))).await?;
     view.adopt(ring).await?;
     Ok((view, replaces))
+}
+
+/// A zone is for good, so one that looks like a slip is worth a word.
+fn warn_of_an_odd_zone(ring: &Ring, zone: &str) {
+    let zones = BTreeSet::from_iter(ring.members.iter().map(|member| member.zone.as_str()));
+    let is_odd = zones.len() >= 3 || zones.iter().any(|it| it.eq_ignore_ascii_case(zone));
+    if is_odd && !zones.contains(zone) {
+        tracing::warn!(zone, others = ?zones, "this node begins a new zone");
+    }
 }

@@ -61,7 +61,7 @@ async fn transfer(
              WHERE abs(id) IN ({from}, {to});"
         ),
         Way::Library => {
-            let work = async |rows: &mut dunlin::Transaction| {
+            let work = |mut rows: dunlin::Transaction| async move {
                 for (id, change) in [(from, -amount), (to, amount), (receipt, 1)] {
                     let value = rows.get::<Row>(id).await?.map_or(0, |row| row.value) + change;
                     rows.put(&Row { id, value })?;

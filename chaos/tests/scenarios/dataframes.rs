@@ -176,7 +176,7 @@ async fn rivals_lose_no_update_and_make_no_write_skew() -> Result<()> {
             .timeout(Duration::from_secs(seconds))
             .start()
             .await?;
-        let overtaken = async |own: &mut dunlin::Transaction| {
+        let overtaken = |mut own: dunlin::Transaction| async move {
             own.get::<Account>(0).await?;
             peer.dataframe("accounts").put(&Account { id: 0, balance: 5, tags: None }).await?;
             own.delete(1)

@@ -41,7 +41,7 @@ pub use arrow;
 pub use catalog::{CATALOG, Catalog, Reach, SCHEMA, Table};
 pub use cell::{Row, Value, type_name};
 pub use error::Error;
-pub use frame::{Attempts, Dataframe, Edit, serve};
+pub use frame::{Attempts, Dataframe, Edit, serve, typed_rows};
 pub use host::Facilities;
 pub use output::{CsvStyle, Encoder, Format};
 pub use script::{MAX_SCRIPT_BYTES, ScriptError, defines_anything, has_placeholders, is_complete};

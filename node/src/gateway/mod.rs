@@ -157,6 +157,7 @@ impl Shared {
 impl Peer {
     /// Lets in S3, Flight SQL and HTTP clients that have one of the swarm's [`crate::Keys`].
     pub async fn serve(&self, options: GatewayOptions) -> Result<Gateways> {
+        self.check_running()?;
         let threads = THREADS.as_ref().map_err(|error| Error::new(ErrorKind::Other, error))?;
         let limits = self.running.limits.clone().unwrap_or_else(Limits::of_this_machine);
         let shared = Arc::new(Shared {

@@ -224,6 +224,7 @@ impl Stage {
 impl Peer {
     /// Starts `graph` on snapshots of the files that it reads.
     pub async fn run_graph(&self, graph: &Graph) -> Result<Job> {
+        self.check_running()?;
         let (store, id) = (&self.store, dag::JobId(self.store.rpc().env.random()));
         let job = async { dag::Job::submit(store, id, graph.resolve(store).await?).await };
         let job = job.await.doing(format_args!("run `{}`", graph.name))?;

@@ -14,7 +14,6 @@ use crate::{Error, ErrorKind, Peer, Result};
 /// A job that has outputs, or is detached, goes on when this is dropped: see
 /// [`crate::Jobs::cancel`]. Any other ends then.
 pub struct Job {
-    #[cfg_attr(not(feature = "query"), expect(dead_code, reason = "it keeps the peer alive"))]
     pub(super) peer: Peer,
     /// `None` for a script that has left nothing to compute.
     pub(super) job: Option<dunlin_dag::Job>,
@@ -58,7 +57,8 @@ impl Job {
     pub async fn wait_with(self, mut progress: impl FnMut(JobReport)) -> Result<Answer> {
         let mut report = None;
         if let Some(job) = &self.job {
-            match job.wait(|report| progress(JobReport::of(report))).await {
+            let wait = job.wait(|report| progress(JobReport::of(report)));
+            match self.peer.while_running(wait).await? {
                 Ok(last) => report = Some(last),
                 Err(failure) => {
                     #[cfg(feature = "query")]

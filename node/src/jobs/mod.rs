@@ -39,6 +39,7 @@ impl Peer {
 impl Jobs {
     /// The jobs that have not ended and those that ended last, up to `limit` in all, newest first.
     pub async fn list(&self, limit: usize) -> Result<Vec<JobReport>> {
+        self.0.check_running()?;
         let reports =
             dunlin_dag::list(&self.0.store, limit, &self.0.grant).await.doing("list the jobs")?;
         Ok(reports.iter().map(JobReport::of).collect())
@@ -46,6 +47,7 @@ impl Jobs {
 
     /// How a job is doing, or how it ended. That is kept for `job_retention`.
     pub async fn report(&self, id: &str) -> Result<JobReport> {
+        self.0.check_running()?;
         let id = job_id(id)?;
         let is_seen = |report: &Report| self.0.grant.oversees(report.owner.as_deref());
         let report = dunlin_dag::inspect(&self.0.store, id).await;
@@ -60,6 +62,7 @@ impl Jobs {
 
     /// Returns once the job has ended. It is too late for one that has begun to publish its outputs.
     pub async fn cancel(&self, id: &str) -> Result<JobReport> {
+        self.0.check_running()?;
         if !self.0.grant.oversees(None) {
             self.report(id).await?;
         }

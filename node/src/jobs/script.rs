@@ -3,15 +3,18 @@
 use std::sync::Arc;
 
 use arrow::{
-    array::{ArrayRef, RecordBatch, StringArray},
+    array::{
+        ArrayRef, BooleanArray, Float64Array, Int64Array, NullArray, RecordBatch, StringArray,
+    },
     datatypes::SchemaRef,
 };
 use dunlin_placement::Error as Cause;
 use dunlin_query as query;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use serde::de::DeserializeOwned;
 
 use super::{Answer, Job};
-use crate::{Error, ErrorKind, Peer, Result, error::Doing};
+use crate::{Error, ErrorKind, Peer, Result, Value, error::Doing};
 
 /// A script's text, and the values of its variables. Any string becomes one.
 ///
@@ -20,29 +23,37 @@ use crate::{Error, ErrorKind, Peer, Result, error::Doing};
 /// ```
 #[derive(Debug, Clone)]
 #[must_use]
-pub struct Script(query::Request);
+pub struct Script {
+    request: query::Request,
+    params: Vec<(String, Value)>,
+}
 
 impl Script {
     /// A script with no values given.
     pub fn new(text: impl Into<String>) -> Self {
-        Self(query::Request { text: text.into(), ..Default::default() })
+        Self {
+            request: query::Request { text: text.into(), ..Default::default() },
+            params: Vec::new(),
+        }
     }
 
-    /// Gives `@name` a value, which is read as the type that its `DECLARE` has. It is never taken
-    /// for script, whatever it holds.
-    pub fn param(self, name: impl Into<String>, value: impl ToString) -> Self {
-        self.value(name, Arc::new(StringArray::from(vec![value.to_string()])))
+    /// Gives `@name` a number, a text, a `bool` or `None`. If the variable has a `DECLARE`, it is read as
+    /// that type, which is the way to give a time or a decimal. It is never taken for script.
+    pub fn param(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
+        self.params.push((name.into(), value.into()));
+        self
     }
 
     /// `value` is an array of one.
+    #[cfg(feature = "gateways")]
     pub(crate) fn value(mut self, name: impl Into<String>, value: ArrayRef) -> Self {
-        self.0.params.push((name.into(), value));
+        self.request.params.push((name.into(), value));
         self
     }
 
     /// Lets it use what those scripts have named, as in a shell. They are not run again.
     pub fn after(mut self, earlier: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.0.earlier = Some(earlier.into_iter().map(Into::into).collect());
+        self.request.earlier = Some(earlier.into_iter().map(Into::into).collect());
         self
     }
 }
@@ -85,21 +96,36 @@ impl Peer {
         self.submit(script.into(), true).await
     }
 
-    fn request(&self, Script(request): Script) -> query::Request {
-        query::Request { grant: (*self.grant).clone(), ..request }
+    fn request(&self, Script { mut request, params }: Script) -> Result<query::Request> {
+        self.check_running()?;
+        for (name, value) in params {
+            let array: ArrayRef = match value {
+                Value::Null => Arc::new(NullArray::new(1)),
+                Value::Bool(it) => Arc::new(BooleanArray::from(vec![it])),
+                Value::Int(it) => Arc::new(Int64Array::from(vec![it])),
+                Value::Float(it) => Arc::new(Float64Array::from(vec![it])),
+                Value::Text(it) => Arc::new(StringArray::from(vec![it])),
+                _ => {
+                    let cause = format!("the value of `{name}` cannot be a list or a row");
+                    return Err(Error::new(ErrorKind::Invalid, cause));
+                }
+            };
+            request.params.push((name, array));
+        }
+        Ok(query::Request { grant: (*self.grant).clone(), ..request })
     }
 
     #[cfg(feature = "gateways")]
     pub(crate) async fn prepare(&self, script: Script) -> Result<query::Prepared> {
-        public(query::prepare(&self.tables.catalog, self.request(script)).await)
+        public(Box::pin(query::prepare(&self.tables.catalog, self.request(script)?)).await)
     }
 
     async fn submit(&self, script: Script, is_detached: bool) -> Result<Job> {
-        let request = self.request(script);
-        let query::Started { job, inputs } = public(
-            query::submit(&self.tables.catalog, request, self.running.inputs.clone(), is_detached)
-                .await,
-        )?;
+        let request = self.request(script)?;
+        let started =
+            query::submit(&self.tables.catalog, request, self.running.inputs.clone(), is_detached);
+        // Boxed, or a caller's own futures would be nested beyond the compiler's limit.
+        let query::Started { job, inputs } = public(Box::pin(started).await)?;
         Ok(Job { inputs, ..Job::new(self, job) })
     }
 }
@@ -111,6 +137,17 @@ impl Job {
         answer.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         let last = answer.rowsets().pop().map(|rowset| rowset.batches());
         futures::stream::iter(last).flatten().try_collect().await
+    }
+
+    /// Like [`Job::collect`], as any type whose fields have the columns' names, or as tuples. Dates,
+    /// times and decimals may be strings.
+    pub async fn rows<T: DeserializeOwned>(self) -> Result<Vec<T>> {
+        let mut rows = Vec::new();
+        for batch in self.collect().await? {
+            let typed = query::typed_rows(&batch);
+            rows.extend(typed.map_err(|cause| Error::new(ErrorKind::Invalid, cause))?);
+        }
+        Ok(rows)
     }
 }
 
@@ -152,7 +189,7 @@ impl<'a> Rowset<'a> {
         );
         batches
             .map_err(move |error| if has_changes { error.after_changes() } else { error })
-            .map(public)
+            .map(|batch| peer.check_running().and(public(batch)))
             .boxed()
     }
 }

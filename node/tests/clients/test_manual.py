@@ -104,9 +104,13 @@ def test_ci_runs_the_tests_as_the_readme_does(commands=block("README", "cargo te
     assert commands.strip() in (REPOSITORY / ".ci/run").read_text()
 
 
+def test_the_current_folder(shell, commands=block("README", "cargo install")):
+    assert re.search(r"/s\W+2786", shell.run(changed(commands, {"cargo install --locked --path node": ""})))
+
+
 def test_a_swarm_of_real_processes(shell, commands=block("README", "swarm up")):
     try:
-        printed = shell.run(changed(commands, {"cargo install --locked --path node": ""}))
+        printed = shell.run(commands)
     finally:
         shell.run("dunlin swarm down")
     assert re.search(r"\b200\b.*\d{3,}", printed), printed

@@ -18,5 +18,6 @@ mod parquet;
 mod scripts;
 mod shipping;
 mod streams;
+mod surprises;
 mod upkeep;
 mod user_code;

@@ -98,3 +98,17 @@ async fn a_folder_of_a_newer_format_is_refused_and_left_as_it_is() {
     std::fs::write(&marker, "1\n").unwrap();
     assert_eq!(node.start().await.unwrap().files().read("/a").await.unwrap(), "kept");
 }
+
+#[test]
+fn a_config_that_joins_founds_nothing_and_a_slip_in_it_names_the_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = |more: &str, flags: &[&str]| {
+        let config = format!("dir = 'n'\nlisten = '127.0.0.6:0'\njoin = '127.0.0.6:1'\n{more}");
+        fs::write(folder.path().join("node.toml"), config).unwrap();
+        run(dunlin(folder.path(), &[&["node", "--config", "node.toml"], flags].concat()), b"")
+    };
+    start("", &["--init"]).fails(2, "founds a swarm or joins one, not both");
+    start("zoen = 'c'", &[])
+        .fails(2, "node.toml: cannot use that setting: there is no setting `zoen`");
+    assert!(!folder.path().join("n").exists());
+}

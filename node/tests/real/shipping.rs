@@ -76,3 +76,26 @@ fn lines_arrive_once_each_across_rotation_sigkill_and_a_swarm_that_is_away() {
     write(&swarm, "last\n");
     arrives(&swarm, &(expected + "last\n"));
 }
+
+#[test]
+fn a_shipper_says_when_it_begins_anew_and_when_it_has_lost_its_place() {
+    let swarm = Swarm::up(1, &[]);
+    let ship_until = |shipped| {
+        let mut command = swarm.command(&["append", "/log", "app.log", "--follow"]);
+        command.stderr(fs::File::create(swarm.path("said")).unwrap());
+        let _shipper = Background(command.spawn().unwrap());
+        arrives(&swarm, shipped);
+        fs::read_to_string(swarm.path("said")).unwrap()
+    };
+    write(&swarm, "one\n");
+    assert!(ship_until("one\n").contains("from its start, with a new journal"));
+    write(&swarm, "two\n");
+    fs::rename(swarm.path("app.log"), swarm.path("app.log.1.gz")).unwrap();
+    write(&swarm, "three\n");
+    let said = ship_until("one\nthree\n");
+    assert!(
+        said.contains("up to byte 4 has been truncated, compressed")
+            && !said.contains("new journal"),
+        "{said}"
+    );
+}

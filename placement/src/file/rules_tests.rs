@@ -54,7 +54,8 @@ impl Bench {
 
     fn round(&mut self, operations: &[Operation]) -> Vec<Outcome> {
         let Self { head, pages, owner, clocks, .. } = self;
-        let settings = &Settings { id_retention: 24 * HOUR, ..Settings::default() };
+        let settings = &mut Settings::default();
+        settings.id_retention = 24 * HOUR;
         let setting = Setting { pages, owner, clocks: *clocks, settings };
         head.revision = head.revision.next();
         let apply = |operation: &Operation| {

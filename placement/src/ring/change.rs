@@ -68,16 +68,25 @@ impl Ring {
             )))
         } else if self.barred.contains(&joiner.id()) {
             Err(Error::removed(joiner.id()))
-        } else if address.is_loopback()
-            && !self.members.iter().any(|m| m.contact.address.is_loopback())
-        {
-            let advice = "listen on an address that they can";
-            Err(Error::Invalid(format!("the other nodes could not dial {address}: {advice}")))
         } else if self.everyone().count() >= MAX_MEMBERS {
             Err(Error::Failed(format!("the swarm has {MAX_MEMBERS} members, which is the limit")))
         } else {
-            Ok(())
+            self.check_address(joiner)
         }
+    }
+
+    /// Of a joiner, or of a member that has moved.
+    pub(crate) fn check_address(&self, node: &Member) -> Result<()> {
+        let address = &node.contact.address;
+        let is_alone = self.members.iter().all(|member| member.id() == node.id());
+        let is_local = self.members.iter().any(|member| member.contact.address.is_loopback());
+        if address.is_loopback() && !is_local && !is_alone {
+            let advice = "listen on an address that they can";
+            return Err(Error::Invalid(format!(
+                "the other nodes could not dial {address}: {advice}"
+            )));
+        }
+        Ok(())
     }
 
     /// Begins a change that admits those of `waiting` who may join and removes those who are gone,
@@ -198,6 +207,14 @@ mod tests {
         assert_eq!(changing.changing(&[node(4)]), None);
         assert_eq!(ids(&changing.settling().members), [1, 2, 3]);
         assert_eq!(changing.abandoning(), Ring { epoch: Epoch(3), ..alone });
+    }
+
+    #[test]
+    fn a_member_moves_to_loopback_only_if_no_other_would_lose_it() {
+        let mut moved = node(1).member;
+        moved.contact.address = "127.0.0.1:7400".parse().unwrap();
+        assert!(swarm("ab").check_address(&moved).is_err());
+        assert_eq!(swarm("a").check_address(&moved), Ok(()));
     }
 
     #[test]

@@ -65,6 +65,9 @@ impl Store {
     }
 
     async fn demote(&self, id: NodeId, standing: Standing) -> Result<()> {
+        if self.ring().member(id).is_none() {
+            self.ask_for_news().await;
+        }
         let next = |ring: &Ring| check_leaver(ring, id).map(|()| ring.demoting(id, standing, true));
         self.change_ring(next, |ring| {
             ring.member(id).is_none_or(|member| member.standing >= standing)

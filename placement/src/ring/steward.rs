@@ -84,6 +84,9 @@ impl Steward {
             Some(old) => status::answers(&self.rpc, old).await,
             None => false,
         };
+        if let Some(old) = replaced.filter(|_| replaced_is_up) {
+            tracing::warn!(%old, "the member that this node replaces is up, and will be drained");
+        }
         let application = Join(Application { member: self.me.clone(), replaces, replaced_is_up });
         let (began, mut last_progress) = (Instant::now(), Instant::now());
         loop {

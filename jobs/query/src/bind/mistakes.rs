@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use datafusion::{catalog::TableProvider, common::SchemaError, error::DataFusionError};
 
-use super::Scope;
+use super::{Scope, habits};
 use crate::{Error, error::no_such, script::Location};
 
 const SHOWN_DOUBTS: usize = 3;
@@ -32,11 +32,18 @@ impl Scope<'_> {
                     + match valid_fields.is_empty() {
                         _ if is_empty => ": the file is empty",
                         true => "; text goes in single quotes",
+                        // Only a name in double quotes keeps its capitals.
+                        _ if field.name.contains(char::is_uppercase) => {
+                            "\n  text goes in single quotes"
+                        }
                         false => "",
                     },
             );
         }
         match error.into() {
+            Error::Failed(message) if let Some(advice) = habits::advice(&message) => {
+                self.mistake(at, format!("{message}\n  {advice}"))
+            }
             Error::Failed(message) if message.contains("Utf8") => {
                 self.mistake(at, shortened(&message) + &self.doubts())
             }

@@ -11,6 +11,7 @@ mod dataset;
 mod define;
 mod delivery;
 mod folding;
+mod habits;
 mod import;
 mod mistakes;
 mod output;

@@ -90,6 +90,12 @@ impl Scope<'_> {
             }
         };
         let text = if names.is_empty() { &path.text } else { path.text.trim_end_matches('/') };
+        if text.ends_with('/') {
+            let warning = format!(
+                "`{text}` is written as one file of that name; only PARTITION BY makes a folder"
+            );
+            self.binder.origin.findings.lock().remark(warning);
+        }
         let target = Target {
             path: FilePath::writable(text)
                 .map_err(|error| self.mistake(path.at, error.to_string()))?,

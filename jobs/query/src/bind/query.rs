@@ -1,8 +1,13 @@
 //! A query or an `EXTRACT` as a logical plan over files and rowsets.
 
-use std::{collections::BTreeMap, ops::ControlFlow, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    ops::ControlFlow,
+    sync::Arc,
+};
 
-use arrow::datatypes::Field;
+use arrow::datatypes::{Field, FieldRef};
 use datafusion::{
     common::{Column, ScalarValue},
     datasource::ViewTable,
@@ -14,7 +19,7 @@ use datafusion::{
 };
 
 use super::{
-    Scope, folding::Folding, sessions::with_sessions, statement::scan_of, tables::Opening,
+    Scope, folding::Folding, habits, sessions::with_sessions, statement::scan_of, tables::Opening,
     windows::Windowing,
 };
 use crate::{
@@ -162,11 +167,26 @@ fn renamed<'a>(
     Ok(LogicalPlanBuilder::from(plan).project(columns.into_iter().map(pick))?.build()?)
 }
 
+/// Names such as `sum(n)` for those such as `sum(logs/*.csv.n)`, unless two would then be alike.
+fn without_paths(plan: &LogicalPlan, mut paths: Vec<String>) -> BTreeMap<String, String> {
+    paths.sort_by_key(|path| Reverse(path.len()));
+    let shorter = |(table, field): (Option<_>, &FieldRef)| {
+        let (name, paths) = (field.name().clone(), if table.is_none() { &paths[..] } else { &[] });
+        (name.clone(), paths.iter().fold(name, |name, path| name.replace(&format!("{path}."), "")))
+    };
+    let names = BTreeMap::from_iter(plan.schema().iter().map(shorter));
+    let are_distinct = BTreeSet::from_iter(names.values()).len() == names.len();
+    if are_distinct { names } else { BTreeMap::new() }
+}
+
 impl Scope<'_> {
     pub(super) async fn query(
         &mut self,
         Sql { at, mut query, mut usings, strings }: Sql,
     ) -> Result<LogicalPlan, Error> {
+        for warning in habits::surprises(&query) {
+            self.binder.origin.findings.lock().remark(warning);
+        }
         let (local_names, inputs, named, windows, aliases) = Default::default();
         let mut finder = Finder {
             rowsets: &self.rowsets,
@@ -199,6 +219,12 @@ impl Scope<'_> {
                 "USING belongs after a path that is read, in FROM or JOIN",
             ));
         }
+        let paths = Vec::from_iter(
+            inputs
+                .iter()
+                .filter(|it| it.2 && it.1.text.contains(['.', '/', '*']))
+                .map(|it| it.1.text.clone()),
+        );
         let files = inputs.into_iter().map(|(name, ..)| name).zip(self.open_all(openings).await?);
         let mut tables: Vec<_> =
             files.chain(named.into_iter().map(|(name, rowset)| (name, rowset as _))).collect();
@@ -240,11 +266,13 @@ impl Scope<'_> {
             plan = plan.and_then(|plan| with_sessions(plan, sessions, self.is_continuous));
         }
         let plan = plan.map_err(|error| self.planning_mistake(at, error))?;
+        let shorter = without_paths(&plan, paths);
         renamed(plan, |name| {
             own_aliases
                 .iter()
                 .map(|it| it.value.as_str())
                 .find(|alias| folding.spelling(alias) == name)
+                .or(shorter.get(name).map(String::as_str))
         })
     }
 

@@ -37,6 +37,8 @@ pub struct Guess {
     /// By [`MARKS`] and [`ORDERS`]. `None` once a value has ruled it out.
     numbers: [Option<Numbers>; 2],
     moments: [Option<Moments>; 2],
+    /// The same, were they money. That makes no type, but settles a mark.
+    amounts: [Option<()>; 2],
     evidence: Evidence,
 }
 
@@ -87,6 +89,7 @@ impl Guess {
             are_truths: true,
             numbers: MARKS.map(|mark| numbers.filter(|_| given.mark.is_none_or(|it| it == mark))),
             moments: [Some(Moments::default()); 2],
+            amounts: MARKS.map(|mark| given.mark.is_none_or(|it| it == mark).then_some(())),
             evidence: Evidence::default(),
         }
     }
@@ -105,6 +108,11 @@ impl Guess {
         self.are_truths &= truth(text).is_some();
         for (numbers, mark) in self.numbers.iter_mut().zip(MARKS) {
             *numbers = numbers.and_then(|it| it.with(text, mark));
+        }
+        for (amounts, mark) in self.amounts.iter_mut().zip(MARKS) {
+            let is_amount =
+                || number::of_money(text).is_some_and(|it| number::plain(&it, mark).is_some());
+            amounts.take_if(|()| number::plain(text, mark).is_none() && !is_amount());
         }
         for (moments, order) in self.moments.iter_mut().zip(ORDERS) {
             *moments = moments.and_then(|it| it.with(text, self.given.order.unwrap_or(order)));
@@ -132,7 +140,11 @@ impl Guess {
 
     pub fn spelling(&self, habit: Spelling) -> Spelling {
         let (mark, order) = (sole(MARKS, &self.numbers), sole(ORDERS, &self.moments));
-        Spelling { mark: mark.or(habit.mark), order: order.or(habit.order), ..habit }
+        Spelling {
+            mark: mark.or(sole(MARKS, &self.amounts)).or(habit.mark),
+            order: order.or(habit.order),
+            ..habit
+        }
     }
 
     /// [`DataType::Null`] if no value has been seen.

@@ -34,6 +34,8 @@ pub struct Spelling {
     pub has_short_years: bool,
     /// Where the type was only guessed, `007` is refused rather than made 7.
     pub keeps_codes: bool,
+    /// Only where a script has named a column's type, since the currency is lost.
+    pub reads_money: bool,
 }
 
 /// What stands for a missing value in a column that is not text.

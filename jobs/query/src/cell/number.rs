@@ -14,6 +14,7 @@ pub enum Mark {
 }
 
 const BETWEEN_THOUSANDS: [char; 7] = ['.', ',', '\'', '’', ' ', '\u{a0}', '\u{202f}'];
+const CURRENCIES: [char; 5] = ['$', '€', '£', '¥', '₹'];
 
 fn is_digits(text: &str) -> bool {
     text.bytes().all(|byte| byte.is_ascii_digit())
@@ -58,8 +59,37 @@ pub fn plain(text: &str, mark: Mark) -> Option<Cow<'_, str>> {
     (is_digits(whole) || is_grouped(whole, mark)).then(|| rewritten.collect())
 }
 
+/// An amount without its currency sign, and with a minus in front if accountants would have put it behind
+/// or used brackets. `None` if it has none of those.
+pub fn of_money(text: &str) -> Option<String> {
+    let (before, after) = text.split_once(CURRENCIES).unwrap_or((text, ""));
+    // As in `12€50`.
+    if [before, after].iter().all(|it| it.contains(char::is_numeric)) {
+        return None;
+    }
+    let bare = [before, after].concat();
+    let bare = bare.trim();
+    let bracketed = bare.strip_prefix('(').and_then(|it| it.strip_suffix(')'));
+    match bracketed.or(bare.strip_suffix('-')).or(bare.strip_prefix('-')) {
+        Some(owed) => Some(format!("-{}", owed.trim())),
+        None => Some(bare.into()),
+    }
+    .filter(|amount| amount != text)
+}
+
 /// `None` if it is no number, and an error if it could be two.
 pub fn read(text: &str, spelling: Spelling) -> Result<Option<Cow<'_, str>>, &'static str> {
+    match read_plain(text, spelling)? {
+        None if spelling.reads_money
+            && let Some(amount) = of_money(text) =>
+        {
+            Ok(read_plain(&amount, spelling)?.map(|it| it.into_owned().into()))
+        }
+        number => Ok(number),
+    }
+}
+
+fn read_plain(text: &str, spelling: Spelling) -> Result<Option<Cow<'_, str>>, &'static str> {
     if let Some(mark) = spelling.mark {
         return Ok(plain(text, mark));
     }
@@ -68,7 +98,7 @@ pub fn read(text: &str, spelling: Spelling) -> Result<Option<Cow<'_, str>>, &'st
             if one != other && (spelling.doubts_points || text.contains(',')) =>
         {
             Err(
-                "could have a fraction or thousands: give the extractor (decimal = '.') or (decimal = ',')",
+                "could have a fraction or thousands: give the extractor (decimal = '.') or (decimal = ','), or write it like 1234.5",
             )
         }
         (one, other) => Ok(one.or(other)),

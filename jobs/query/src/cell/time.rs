@@ -112,7 +112,7 @@ pub fn read(text: &str, spelling: Spelling) -> Result<Option<Moment>, &'static s
             Err("has a year of two digits: give the extractor (dates = 'dmy'), 'mdy' or 'ymd'")
         }
         Some(one) if other.is_some_and(|other| other != one) => Err(
-            "could begin with its day or its month: give the extractor (dates = 'dmy') or (dates = 'mdy')",
+            "could begin with its day or its month: give the extractor (dates = 'dmy') or (dates = 'mdy'), or write it like 2026-01-31",
         ),
         found => Ok(found),
     }

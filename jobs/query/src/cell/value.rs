@@ -76,6 +76,11 @@ impl Value {
         if let Self::Text(text) = self { Some(text) } else { None }
     }
 
+    /// The `bool`, if it is one.
+    pub fn as_bool(&self) -> Option<bool> {
+        if let Self::Bool(truth) = self { Some(*truth) } else { None }
+    }
+
     /// The number, if it is a whole one.
     pub fn as_i64(&self) -> Option<i64> {
         if let Self::Int(number) = self { Some(*number) } else { None }
@@ -232,7 +237,14 @@ macro_rules! value_from {
     )*};
 }
 
-value_from!(bool => Bool, i32 => Int, i64 => Int, f64 => Float, &str => Text, String => Text);
+value_from!(bool => Bool, i32 => Int, u32 => Int, i64 => Int, f64 => Float);
+value_from!(&str => Text, &String => Text, String => Text);
+
+impl From<u64> for Value {
+    fn from(number: u64) -> Self {
+        number.try_into().map_or_else(|_| Self::Text(number.to_string()), Self::Int)
+    }
+}
 
 impl<T: Into<Value>> From<Option<T>> for Value {
     fn from(value: Option<T>) -> Self {

@@ -57,7 +57,7 @@ pub use self::{
     segment::Segment,
     shape::Shape,
     transaction::{Freshness, Transaction},
-    typed::{Dataframe, Edit},
+    typed::{Dataframe, Edit, typed_rows},
 };
 use crate::Catalog;
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::FieldRef;
+use arrow::{array::RecordBatch, datatypes::FieldRef};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Attempts, Freshness, Key, Transaction};
@@ -25,6 +25,10 @@ pub struct Edit(Transaction);
 
 fn misfit(error: serde_arrow::Error) -> Error {
     Error::Failed(format!("the type does not fit the columns: {error}"))
+}
+
+pub fn typed_rows<T: DeserializeOwned>(batch: &RecordBatch) -> Result<Vec<T>, Error> {
+    serde_arrow::from_record_batch(batch).map_err(misfit)
 }
 
 impl Dataframe {
@@ -83,7 +87,7 @@ impl Edit {
     ) -> Result<Option<T>, Error> {
         let found = self.0.get(&[self.key(key)?]).await?;
         let rows = self.0.shape.decode(found.iter().flatten())?;
-        Ok(serde_arrow::from_record_batch::<Vec<T>>(&rows).map_err(misfit)?.pop())
+        Ok(typed_rows(&rows)?.pop())
     }
 
     /// Columns that `row` has no field for get their defaults.

@@ -161,7 +161,11 @@ impl Sql {
             TokenWithSpan { token: Token::SemiColon | Token::EOF, .. } => {
                 Ok(Self { at, query, usings, strings })
             }
-            other => Err(unexpected(Some(&other), "`;`")),
+            other => {
+                let Mistake(at, cause) = unexpected(Some(&other), "`;`");
+                let is_path = matches!(other.token, Token::Div | Token::Mul);
+                Err(Mistake(at, cause + if is_path { "; a path goes in quotes" } else { "" }))
+            }
         }
     }
 

@@ -3,7 +3,7 @@
 //! Its columns are those of a sample of its files. The others are opened only when a query turns
 //! out to need them.
 
-use std::{collections::BTreeSet, fmt, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeSet, fmt, sync::Arc};
 
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use futures::{FutureExt, StreamExt, stream};
@@ -16,9 +16,11 @@ use super::{
 };
 use crate::{
     Error, Table,
-    cell::{Doubt, Spelling},
+    cell::{Doubt, Spelling, type_name},
     error::{excerpt, no_such, position_of},
-    extract::{Content, Examined, Extractor, FRONT_BYTES, Own, Supply, TableId, text::Text},
+    extract::{
+        Attribute, Content, Examined, Extractor, FRONT_BYTES, Own, Supply, TableId, text::Text,
+    },
 };
 
 const SAMPLED_FILES: usize = 64;
@@ -108,6 +110,9 @@ impl FileTable {
         };
         table.sample().await?;
         table.settle_columns()?;
+        if table.reading.declared.is_empty() {
+            table.remark_on_strangers();
+        }
         Ok(table)
     }
 
@@ -227,23 +232,60 @@ impl FileTable {
     /// Why `column` is text, if that is only a guess, and whether that is worth a warning.
     pub fn doubt(&self, column: usize) -> Option<(String, bool)> {
         let field = self.schema.field(column);
-        let doubts = self.members.iter().filter_map(|member| {
+        if !self.reading.declared.is_empty() || !field.data_type().is_string() {
+            return None;
+        }
+        let owns = self.members.iter().filter_map(|member| {
             let file = member.examined()?;
             let Supply::Own(Own { name, .. }) = self.supply(member, file, column) else {
                 return None;
             };
-            let own = file.attributes.iter().find(|it| *it.field.name() == name)?;
-            Some((&member.found.path, own.doubt.as_ref()?, !own.field.data_type().is_null()))
+            Some((&member.found.path, file.attributes.iter().find(|it| *it.field.name() == name)?))
         });
-        let doubts = doubts
-            .rev()
-            .filter(|_| self.reading.declared.is_empty() && field.data_type().is_string());
-        let (path, Doubt { cause, is_grave }, _) =
-            doubts.max_by_key(|(_, doubt, has_values)| (doubt.is_grave, *has_values))?;
-        Some((
-            format!("`{}` of {path} {cause}; EXTRACT can name its type", excerpt(field.name())),
-            *is_grave,
-        ))
+        let has_values = |own: &Attribute| !own.field.data_type().is_null();
+        let typed =
+            owns.clone().find(|(_, own)| has_values(own) && !own.field.data_type().is_string());
+        let doubts =
+            owns.rev().filter_map(|(path, own)| Some((path, own.doubt.as_ref()?, has_values(own))));
+        let name = excerpt(field.name());
+        match (doubts.max_by_key(|(_, doubt, has_values)| (doubt.is_grave, *has_values)), typed) {
+            (Some((path, Doubt { cause, is_grave }, has_values)), _) if has_values || typed.is_none() => Some((
+                format!("`{name}` of {path} {cause}; EXTRACT can name its type"),
+                *is_grave || typed.is_some(),
+            )),
+            (_, typed) => typed.map(|(path, own)| {
+                let kind = type_name(own.field.data_type());
+                (format!("`{name}` is read as text, since it is a {kind} in {path} and not in every file"), true)
+            }),
+        }
+    }
+
+    /// Warns of files that have no column in common with most, such as a README among exports.
+    fn remark_on_strangers(&self) {
+        let names = |member: &Member| {
+            let names = member.examined()?.fields().map(|it| it.name().to_lowercase());
+            Some(BTreeSet::from_iter(names)).filter(|it| !it.is_empty())
+        };
+        let sampled =
+            Vec::from_iter(self.members.iter().filter_map(|it| Some((&it.found, names(it)?))));
+        let strangers_to = |model: &BTreeSet<_>| {
+            Vec::from_iter(sampled.iter().filter(|it| it.1.is_disjoint(model)).map(|it| &it.0.path))
+        };
+        let models = sampled.iter().map(|(found, names)| (found, strangers_to(names)));
+        if let Some((model, strangers)) =
+            models.min_by_key(|(found, it)| (it.len(), Reverse(found.bytes)))
+            && let [first, more @ ..] = &strangers[..]
+        {
+            let more = if more.is_empty() {
+                String::new()
+            } else {
+                format!(", like {} more,", more.len())
+            };
+            self.origin.findings.lock().remark(format!(
+                "{first}{more} has none of the columns of {}, and its rows count all the same: is it meant to match?",
+                model.path
+            ));
+        }
     }
 
     /// As in SCOPE, the declared columns are the file's in their order, if it has none of their names.
@@ -265,7 +307,9 @@ impl FileTable {
             false => counterpart(name, fields, file.fields()),
         };
         let own = |name: &String, position, spelling| {
-            let spelling = Spelling { keeps_codes: self.reading.declared.is_empty(), ..spelling };
+            let is_guessed = self.reading.declared.is_empty();
+            let spelling =
+                Spelling { keeps_codes: is_guessed, reads_money: !is_guessed, ..spelling };
             Supply::Own(Own { name: name.clone(), position, spelling })
         };
         match (position.filter(|_| !self.labels.contains(&column)), member.label(name)) {

@@ -38,6 +38,7 @@ impl Abilities {
 
     /// Of the nodes that answer.
     pub async fn of_all(store: &Store) -> BTreeMap<NodeId, Self> {
+        store.ask_for_news().await;
         let ring = store.ring();
         let answers = join_all(
             ring.members.iter().map(|node| store.rpc().call(&node.contact, &Ask, TIMEOUT)),

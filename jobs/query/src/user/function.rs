@@ -6,12 +6,13 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use arrow::datatypes::{DataType, Field, Schema};
+use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
 use bytes::Bytes;
 use datafusion::{
     error::Result,
     logical_expr::{
-        ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+        ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, TypeSignature,
+        Volatility,
     },
 };
 use parking_lot::Mutex;
@@ -47,7 +48,19 @@ impl Declaration {
         // It may keep state, and must not be run by the planner.
         let signature = match types.len() {
             0 => Signature::nullary(Volatility::Volatile),
-            _ => Signature::exact(types.collect(), Volatility::Volatile),
+            _ => {
+                // SQL's own times, such as `now()`, have nanoseconds.
+                let finer = types.clone().map(|it| match it {
+                    DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Nanosecond, zone),
+                    other => other,
+                });
+                let mut forms = vec![finer.collect(), types.collect()];
+                forms.dedup();
+                Signature::one_of(
+                    forms.into_iter().rev().map(TypeSignature::Exact).collect(),
+                    Volatility::Volatile,
+                )
+            }
         };
         let name = self.code.name.to_lowercase();
         Ok(Arc::new(

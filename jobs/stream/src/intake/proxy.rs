@@ -61,7 +61,6 @@ impl Gap {
 /// The places of its columns, and its filters.
 type OpenGate = (Vec<usize>, Vec<Arc<dyn PhysicalExpr>>);
 
-#[derive(Clone)]
 pub struct Proxy {
     pub sieve: SieveId,
     /// The share of the inserts that pass which it sends.

@@ -67,7 +67,7 @@ impl Pushed {
     }
 }
 
-#[derive(Clone)]
+/// It is not `Clone`: two that numbered their events alike would be taken for retries of one.
 pub struct Pusher {
     store: Store,
     pub table: Arc<Table>,
@@ -77,6 +77,8 @@ pub struct Pusher {
     /// How many events it has been given, and how many the stream is known to have had of it.
     given: u64,
     covered: u64,
+    /// The events from `given` on, of a push that has failed or was dropped.
+    doubtful: Bytes,
     proxy: Option<Proxy>,
 }
 
@@ -119,6 +121,7 @@ impl Pusher {
             remembered_for,
             given: 0,
             covered: 0,
+            doubtful: Bytes::new(),
             proxy: None,
         })
     }
@@ -207,9 +210,20 @@ impl Pusher {
         })
     }
 
+    /// Other events than the doubtful ones must not get their numbers.
+    fn make_room_for(&mut self, events: &Bytes) {
+        if !events.starts_with(&self.doubtful) && !self.doubtful.starts_with(events) {
+            self.given += Event::all(&std::mem::take(&mut self.doubtful)).count() as u64;
+        }
+        if events.len() > self.doubtful.len() {
+            self.doubtful = events.clone();
+        }
+    }
+
     /// With no events it only says that its source is there. After an error it may be given the same
     /// events again.
     pub async fn push(&mut self, events: &Events, has_more: bool) -> Result<Pushed> {
+        self.make_room_for(&events.bytes);
         let (mut pushed, mut first) = (Pushed::default(), 0);
         if events.is_empty() && self.source.is_some() && !has_more {
             self.sift_and_send(0..0, Bytes::new(), false).await?;
@@ -260,6 +274,7 @@ impl Pusher {
             }
         }
         self.given += events.len() as u64;
+        self.doubtful = self.doubtful.slice(events.bytes.len()..);
         Ok(pushed)
     }
 

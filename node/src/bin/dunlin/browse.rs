@@ -57,8 +57,9 @@ pub async fn list(global: &Global, args: ListArgs) -> Result<()> {
     let mut listing = matching(&global.files().await?, &args.prefix, args.recursive).await?;
     let mut out = BufWriter::new(print::raw_stdout()?);
     // Written as it comes, so that a million files take no more memory than ten.
-    let mut separator = "[";
+    let (mut separator, mut is_empty) = ("[", true);
     while let Some(listed) = listing.try_next().await? {
+        is_empty = false;
         let (path, file, stale) = match &listed {
             Listed::File(file) => (&file.path, Some(file), file.stale),
             Listed::Folder { path, stale, .. } => (path, None, *stale),
@@ -78,6 +79,9 @@ pub async fn list(global: &Global, args: ListArgs) -> Result<()> {
         } else {
             writeln!(out, "{}", print::printable(path))?;
         }
+    }
+    if is_empty && args.prefix.contains('*') {
+        print::note("warning: `*` stands for itself here; only scripts take globs");
     }
     if global.json {
         writeln!(out, "{}]", separator.trim_matches(','))?;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use dunlin::{Files, Peer};
+use dunlin::{ErrorKind, Files, Peer};
 
 use crate::{
     cli::{Consistency, Global},
@@ -34,7 +34,13 @@ impl Global {
             .into());
         }
         let (nodes, secret) = self.way_in()?;
-        Ok(Peer::builder().join(nodes).secret(secret).timeout(self.timeout).start().await?)
+        match Peer::builder().join(nodes).secret(secret).timeout(self.timeout).start().await {
+            Err(error) if error.kind() == ErrorKind::Unavailable && self.connect.is_empty() => {
+                let advice = "`dunlin swarm up` starts the local swarm again; with --here a script needs none";
+                Err(dunlin::Error::new(error.kind(), format!("{error}\n  {advice}")).into())
+            }
+            peer => Ok(peer?),
+        }
     }
 
     /// The nodes to dial, and the swarm secret.

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use dunlin::{Files, Part, Reader};
+use dunlin::{ErrorKind, Files, Part, Reader};
 use futures::TryStreamExt;
 use indicatif::ProgressBar;
 
@@ -104,7 +104,16 @@ pub async fn get(global: &Global, GetArgs { path, local, recursive }: GetArgs) -
         if found > 0 {
             return Ok(found);
         }
-        let reader = files.open(&path).await?;
+        let reader = match files.open(&path).await {
+            Err(error)
+                if error.kind() == ErrorKind::NotFound
+                    && !recursive
+                    && files.list(&path).try_next().await?.is_some() =>
+            {
+                bail!("{error}\n  it is a folder, which `get -r` copies")
+            }
+            reader => reader?,
+        };
         if local.is_dir() || local.as_os_str().as_encoded_bytes().ends_with(b"/") {
             let name = path.rsplit('/').next().unwrap_or_default();
             fs::create_dir_all(&local)?;

@@ -32,7 +32,7 @@ pub struct GatewayArgs {
     tls_key: Vec<String>,
 }
 
-fn one_or_more<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+pub fn one_or_more<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
     match toml::Value::deserialize(from)? {
         toml::Value::String(one) => Ok(vec![one]),
         more => more.try_into().map_err(serde::de::Error::custom),

@@ -52,7 +52,11 @@ pub async fn run(
 ) -> Result<()> {
     let (peer, id) = (global.peer().await?, id.to_lowercase());
     let Some(node) = find(&peer, &id).await? else {
-        return Err(wrong_call(format!("{id} is not a member; `dunlin status` shows who is")));
+        let there = peer.status().await?.nodes.into_iter().find(|node| node.addr == id);
+        return Err(wrong_call(match there {
+            Some(node) => format!("name the node by its id, which is {}", node.id),
+            None => format!("{id} is not a member; `dunlin status` shows who is"),
+        }));
     };
     if force {
         confirm(&peer, &id, yes).await?;

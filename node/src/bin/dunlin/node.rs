@@ -16,7 +16,7 @@ use crate::{
     cli::{Global, key_value},
     connect::read_secret,
     exit::{stop_signal, wrong_call},
-    gateways::GatewayArgs,
+    gateways::{GatewayArgs, one_or_more},
 };
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:7400";
@@ -37,6 +37,7 @@ pub struct NodeArgs {
     init: bool,
     /// On an empty folder: join the swarm of these nodes
     #[arg(long, value_delimiter = ',', value_name = "HOST:PORT")]
+    #[serde(deserialize_with = "one_or_more")]
     join: Vec<String>,
     /// Join in the place of this member, which is removed
     #[arg(long, value_name = "ID", conflicts_with = "init")]
@@ -44,13 +45,13 @@ pub struct NodeArgs {
     /// The address to bind [default: the last one, at first 127.0.0.1:7400]
     #[arg(long, value_name = "HOST:PORT")]
     listen: Option<String>,
-    /// The address at which others reach this node [default: where it listens]
+    /// The address at which others reach this node [default: the last one; at first, or with another --listen, that]
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
     /// Nodes of one zone may fail together, so copies are spread over zones
     #[arg(long)]
     zone: Option<String>,
-    /// The most to store, which also weighs this node's share [default: the disk's size]
+    /// The most to store, which also weighs this node's share [default: the last one, at first the disk's size]
     #[arg(long, value_name = "SIZE")]
     capacity: Option<String>,
     /// A TOML file with these flags and settings as its keys. Flags win
@@ -89,7 +90,12 @@ fn builder(global: &Global, args: NodeArgs) -> Result<(Builder, GatewayArgs)> {
         toml::Value::String(text) => (key, text),
         other => (key, other.to_string()),
     };
-    let settings: Vec<_> = file.settings.into_iter().map(as_text).chain(args.set).collect();
+    let mut settings = Vec::from_iter(file.settings.into_iter().map(as_text));
+    for ((key, value), path) in settings.iter().zip(args.config.iter().cycle()) {
+        let checked = Builder::check_setting(key, value);
+        checked.map_err(|error| wrong_call(format!("{}: {error}", path.display())))?;
+    }
+    settings.extend(args.set);
     // A pipe could not be read a second time.
     if args.config.as_deref().is_none_or(Path::is_file)
         && let Some((_, memory)) = settings.iter().rfind(|(key, _)| key == "memory")
@@ -100,9 +106,10 @@ fn builder(global: &Global, args: NodeArgs) -> Result<(Builder, GatewayArgs)> {
     let dir = args.dir.or(flags.dir).ok_or_else(|| wrong_call("a node needs --dir"))?;
     let mut builder = Peer::builder().dir(&dir).timeout(global.timeout);
 
-    let (founds, seeds) = match args.init || !args.join.is_empty() {
-        true => (args.init, args.join),
-        false => (flags.init, flags.join),
+    // `--init` does not overrule a file's `join`: that would found a second swarm with the same secret.
+    let (founds, seeds) = match args.join.is_empty() {
+        true => (args.init || flags.init, flags.join),
+        false => (false, args.join),
     };
     builder = if founds { builder.init() } else { builder }.join(seeds);
     if let Some(file) = global.secret_file.clone().or(file.secret_file) {

@@ -20,6 +20,8 @@ use crate::{cli::Global, exit::wrong_call, print};
 
 /// A table's widths depend on all its rows, so a long one is printed in parts.
 const TABLE_ROWS: usize = 10_000;
+/// Columns with less room than this are harder to read than lines that are too long.
+const NARROWEST: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -95,7 +97,9 @@ fn empty_table(schema: &Schema) -> Table {
     let mut table = Table::new();
     table.load_style(presets::ASCII_FULL_CONDENSED);
     // On a terminal, long cells wrap so that the table fits.
-    table.set_content_arrangement(ContentArrangement::Dynamic);
+    if table.width().is_some_and(|width| usize::from(width) >= NARROWEST * schema.fields().len()) {
+        table.set_content_arrangement(ContentArrangement::Dynamic);
+    }
     table.set_header(schema.fields().iter().map(|field| print::printable(field.name())));
     for (column, field) in table.column_iter_mut().zip(schema.fields()) {
         if !field.data_type().is_string() && !field.data_type().is_nested() {

@@ -36,6 +36,9 @@ pub struct ScriptArgs {
     /// Print the job's id once it is accepted, and leave it running
     #[arg(long, conflicts_with = "local")]
     detach: bool,
+    /// Read and write the current folder's files, even though there is a swarm
+    #[arg(long, conflicts_with_all = ["local", "detach"])]
+    here: bool,
     /// Use a throwaway swarm of N peers in this process
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=100))]
     local: Option<u16>,
@@ -96,6 +99,7 @@ pub async fn sql(global: &Global, text: Option<String>, args: ScriptArgs) -> Res
     };
     let (venue, nodes) = match args.local {
         Some(nodes) => (Venue::Throwaway, Some(nodes.into())),
+        None if args.here => (Venue::CurrentFolder, Some(1)),
         None if global.has_no_swarm() && args.detach => {
             return Err(wrong_call(
                 "a detached job needs a swarm that outlives this command: see `dunlin swarm up`",
@@ -174,6 +178,21 @@ impl Runner {
         (!matches!(self.venue, Venue::CurrentFolder)).then(|| self.peer.files())
     }
 
+    fn advised(&self, error: dunlin::Error) -> anyhow::Error {
+        let (message, advice) = (
+            error.to_string(),
+            "that is in the swarm; `dunlin put` stores files there, and --here reads this folder's",
+        );
+        let lacks_file = ["no such file", "no file matches"].iter().any(|it| message.contains(it));
+        match self.venue {
+            Venue::Swarm if lacks_file => {
+                dunlin::Error::new(error.kind(), format!("{message}\n  {advice}"))
+            }
+            _ => error,
+        }
+        .into()
+    }
+
     pub async fn run(&self, script: Script) -> Result<Shown> {
         if self.detach {
             let id = unless_interrupted(async { Ok(self.peer.run_detached(script).await?.id()) })
@@ -185,7 +204,10 @@ impl Runner {
             };
             return printed.map(|()| Shown::default());
         }
-        let job = unless_interrupted(async { Ok(self.peer.run(script).await?) }).await?;
+        let job = unless_interrupted(async {
+            self.peer.run(script).await.map_err(|it| self.advised(it))
+        })
+        .await?;
         let id = job.id();
         id.iter().for_each(|id| print::note(format!("job {id}")));
         let answer = match unless_interrupted(jobs::wait(job)).await {
@@ -203,9 +225,14 @@ impl Runner {
 
     async fn show(&self, answer: &dunlin::Answer) -> Result<Shown> {
         let rowsets = answer.rowsets();
-        if let Venue::CurrentFolder = self.venue {
-            for path in rowsets.iter().flat_map(dunlin::Rowset::outputs) {
-                let local = download::inside(Path::new("."), &path[1..])?;
+        let outputs = Vec::from_iter(rowsets.iter().flat_map(dunlin::Rowset::outputs));
+        if let (Venue::Swarm, [first, more @ ..]) = (&self.venue, &outputs[..]) {
+            let more =
+                if more.is_empty() { String::new() } else { format!(" and {} more", more.len()) };
+            print::note(format!("wrote {}{more} in the swarm", print::printable(first)));
+        } else if let Venue::CurrentFolder = self.venue {
+            for path in outputs {
+                let local = download::inside(Path::new("."), path[1..].trim_start_matches("./"))?;
                 local.parent().map(std::fs::create_dir_all).transpose()?;
                 download::save(&self.peer.files().open(&path).await?, &local).await?;
                 print::note(format!("wrote {}", local.display()));

@@ -39,7 +39,14 @@ pub async fn status(global: &Global) -> Result<()> {
     }
     print::line(headline(&status))?;
     for (count, what) in [
-        (status.under_replicated, "extents lack copies, and are being repaired"),
+        (
+            status.under_replicated,
+            if status.available {
+                "extents lack copies, and are being repaired"
+            } else {
+                "extents lack copies"
+            },
+        ),
         (status.misplaced, "copies are moving to other nodes"),
         (status.deferred, "copies of deferred appends wait for a majority"),
         (

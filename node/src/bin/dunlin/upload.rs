@@ -135,6 +135,16 @@ fn acknowledge(global: &Global, written: &impl serde::Serialize) -> Result<()> {
     if global.json { print::json(written) } else { Ok(()) }
 }
 
+/// Such a name is allowed, but each file that is put "into" it would replace the last.
+fn warn_if_like_a_folder(path: &str) {
+    if path.ends_with('/') {
+        let path = print::printable(path);
+        print::note(format!(
+            "warning: `{path}` is the file's whole name; to store it in that folder, write {path}NAME"
+        ));
+    }
+}
+
 pub async fn put(global: &Global, args: PutArgs) -> Result<()> {
     let options = match (args.if_absent, args.if_version) {
         (true, _) => PutOptions::default().if_absent(),
@@ -148,6 +158,7 @@ pub async fn put(global: &Global, args: PutArgs) -> Result<()> {
         return acknowledge(global, &serde_json::json!({ "files": files }));
     }
     let source = Source::open(&args.local)?;
+    warn_if_like_a_folder(&args.path);
     let writer = global.files().await?.start_put(&args.path, options).await?;
     let progress = source.progress(&args.path);
     acknowledge(global, &source.pour(writer, &progress).await?)
@@ -206,6 +217,7 @@ pub async fn append(global: &Global, args: AppendArgs) -> Result<()> {
     let options = args.id.as_deref().into_iter().fold(AppendOptions::default(), AppendOptions::id);
     let options = args.creation.copies.into_iter().fold(options, AppendOptions::copies);
     let options = args.creation.ttl.into_iter().fold(options, AppendOptions::ttl);
+    warn_if_like_a_folder(&args.path);
     if args.follow {
         return ship::follow(global, &args.local, &args.path, options).await;
     }
@@ -231,6 +243,7 @@ pub async fn copy(global: &Global, CopyArgs { from, to }: CopyArgs) -> Result<()
     let files = global.files().await?;
     let reader = files.open(&from).await?;
     print::warn_if_stale(reader.info().stale);
+    warn_if_like_a_folder(&to);
     let mut writer = files.start_put(&to, PutOptions::default()).await?;
     let (mut chunks, progress) =
         (reader.bytes(..), progress::transfer(&to, Some(reader.info().size)));

@@ -57,7 +57,7 @@ fn status(error: Error) -> Status {
     let code = match error.kind() {
         ErrorKind::Denied => Code::PermissionDenied,
         ErrorKind::NotFound => Code::NotFound,
-        ErrorKind::Unavailable => Code::Unavailable,
+        ErrorKind::Unavailable | ErrorKind::Stopped => Code::Unavailable,
         ErrorKind::ConditionFailed => Code::Aborted,
         ErrorKind::Cancelled => Code::Cancelled,
         ErrorKind::Damaged => Code::DataLoss,

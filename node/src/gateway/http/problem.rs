@@ -37,7 +37,7 @@ impl Problem {
     }
 
     pub fn no_key() -> Self {
-        let message = "give an access key as the user name, and its secret as the password; `dunlin keys create` makes one";
+        let message = "the key is missing, wrong or revoked; give an access key as the user name, and its secret as the password; `dunlin keys create` makes one";
         Self::new(StatusCode::UNAUTHORIZED, "no_key", message)
     }
 
@@ -77,7 +77,9 @@ impl From<Error> for Problem {
             ErrorKind::Sealed => (StatusCode::CONFLICT, "sealed"),
             ErrorKind::Cancelled => (StatusCode::CONFLICT, "cancelled"),
             ErrorKind::ConditionFailed => (StatusCode::PRECONDITION_FAILED, "condition_failed"),
-            ErrorKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+            ErrorKind::Unavailable | ErrorKind::Stopped => {
+                (StatusCode::SERVICE_UNAVAILABLE, "unavailable")
+            }
             ErrorKind::Unknown => (StatusCode::GATEWAY_TIMEOUT, "unknown"),
             ErrorKind::Damaged => (StatusCode::INTERNAL_SERVER_ERROR, "damaged"),
             _ => return Self::other(error),

@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use arrow::array::{BooleanArray, Float64Array, Int64Array, NullArray};
 use axum::{
     Extension, Json,
     extract::{Request, State},
@@ -58,15 +57,11 @@ async fn script_of(request: Request) -> Reply<Script> {
     params.into_iter().try_fold(Script::new(script), |script, (name, value)| {
         Ok(match value {
             Value::String(text) => script.param(name, text),
-            Value::Null => script.value(name, Arc::new(NullArray::new(1))),
-            Value::Bool(it) => script.value(name, Arc::new(BooleanArray::from(vec![it]))),
-            Value::Number(it) if it.is_i64() => {
-                script.value(name, Arc::new(Int64Array::from(vec![it.as_i64()])))
-            }
-            Value::Number(it) if it.is_f64() => {
-                script.value(name, Arc::new(Float64Array::from(vec![it.as_f64()])))
-            }
-            Value::Number(too_large) => script.param(name, too_large),
+            Value::Null => script.param(name, crate::Value::Null),
+            Value::Bool(it) => script.param(name, it),
+            Value::Number(it) if it.is_i64() => script.param(name, it.as_i64()),
+            Value::Number(it) if it.is_f64() => script.param(name, it.as_f64()),
+            Value::Number(too_large) => script.param(name, too_large.to_string()),
             _ => {
                 return Err(Problem::invalid(format!(
                     "the value of `{name}` is a string, a number, a boolean or null"

@@ -70,7 +70,7 @@ pub async fn push(
         .for_events(inflow.length.unwrap_or(MAX_PUSH_BYTES).min(MAX_PUSH_BYTES))
         .await
         .doing("push")?;
-    let (lines, parser) = (inflow.whole(MAX_PUSH_BYTES, "a push").await?, pusher.clone());
+    let (lines, parser) = (inflow.whole(MAX_PUSH_BYTES, "a push").await?, pusher.parser());
     let batch =
         threads::run(async move { parser.parse(lines, 1) }).await.map_err(Problem::other)??;
     Ok(Json(pusher.push(&batch.with_more_to_come(more)).await?))

@@ -20,7 +20,7 @@ fn error(kind: ErrorKind, message: String) -> S3Error {
         ErrorKind::Sealed => Code::InvalidObjectState,
         ErrorKind::Denied => Code::AccessDenied,
         // Nothing was changed. After any other error of the server's, a write may have landed.
-        ErrorKind::Unavailable => Code::ServiceUnavailable,
+        ErrorKind::Unavailable | ErrorKind::Stopped => Code::ServiceUnavailable,
         _ => Code::InternalError,
     };
     S3Error::with_message(code, message)

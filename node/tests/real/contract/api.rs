@@ -150,5 +150,18 @@ fn handles_can_be_kept_by_any_thread() {
     fn shared<T: Send + Sync + Unpin + 'static>() {}
     fn sent<T: Send + 'static>() {}
     shared::<(Peer, Builder, Files, Reader, Jobs, Keys, Dataframe, Stream, Pusher, Batch, Error)>();
+    shared::<Parser>();
     sent::<(Writer, Job, Answer, Watch, Transaction, Gateways)>();
+}
+
+/// The snapshot sees neither those that macros write nor those for other crates' types.
+#[test]
+fn conversions_stay() {
+    use dunlin::{Error, ErrorKind, Value};
+    let numbers = [Value::from(1_i32), 1_u32.into(), 1_i64.into(), 1_u64.into(), 1.0.into()];
+    assert!(numbers.iter().all(|it| it.as_f64() == Some(1.0)));
+    let texts = [Value::from("a"), String::from("a").into(), (&String::from("a")).into()];
+    assert!(texts.iter().all(|it| it.as_str() == Some("a")));
+    assert_eq!(Value::from(true).as_bool(), Some(true));
+    assert_eq!(std::io::Error::from(Error::new(ErrorKind::Other, "why")).to_string(), "why");
 }

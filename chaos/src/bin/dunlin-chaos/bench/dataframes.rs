@@ -93,9 +93,11 @@ impl<'a> Accounts<'a> {
 
     async fn call(&self, call: Call, id: i64) -> Result<()> {
         let (Self { peer, name, .. }, balance) = (self, self.balance(id));
-        let raise = async |rows: &mut dunlin::Transaction| match rows.get::<Account>(id).await? {
-            Some(old) => rows.put(&Account { balance: old.balance + 1, ..old }),
-            None => Ok(()),
+        let raise = |mut rows: dunlin::Transaction| async move {
+            match rows.get::<Account>(id).await? {
+                Some(old) => rows.put(&Account { balance: old.balance + 1, ..old }),
+                None => Ok(()),
+            }
         };
         let found = match call {
             Call::Append => {

@@ -4,7 +4,7 @@ mod clock;
 mod values;
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -211,7 +211,7 @@ impl Sandbox {
     ) -> Result<Value, String> {
         let Machine { lua, clock, any_case, .. } = &self.machine;
         // `pcall` must not hide that a row was lost.
-        let refusal = RefCell::new(None);
+        let (refusal, has_emitted) = (RefCell::new(None), Cell::new(false));
         clock.note_progress();
         let outcome = lua.scope(|scope| {
             let mut given = MultiValue::with_capacity(arguments.len() + 1);
@@ -229,14 +229,20 @@ impl Sandbox {
             let Some(receive) = receiver else {
                 return values::from_lua(self.function.call(given)?).map_err(mlua::Error::runtime);
             };
-            let refusal = &refusal;
+            let (refusal, has_emitted) = (&refusal, &has_emitted);
             let emit = move |lua: &Lua, row| {
+                has_emitted.set(true);
                 let received = values::from_lua(row).and_then(&mut *receive);
                 received
                     .map_err(|cause| refusal.borrow_mut().insert(failure(lua, 1, &cause)).clone())
             };
             given.push_back(mlua::Value::Function(scope.create_function_mut(emit)?));
-            self.function.call::<()>(given).map(|()| Value::Null)
+            match self.function.call(given)? {
+                mlua::Value::Table(_) if !has_emitted.get() => Err(mlua::Error::runtime(
+                    "it returns a row, which only `emit(row)` would pass on",
+                )),
+                _ => Ok(Value::Null),
+            }
         });
         refusal.take().map_or(outcome, Err).map_err(|error| self.machine.describe(&error))
     }

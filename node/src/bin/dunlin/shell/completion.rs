@@ -104,7 +104,9 @@ impl Completer for Helper {
 impl Validator for Helper {
     fn validate(&self, context: &mut ValidationContext) -> Result<ValidationResult> {
         Ok(
-            match super::is_farewell(context.input()) || dunlin_query::is_complete(context.input())
+            match super::is_farewell(context.input())
+                || super::asks_for_help(context.input())
+                || dunlin_query::is_complete(context.input())
             {
                 true => ValidationResult::Valid(None),
                 false => ValidationResult::Incomplete,

@@ -11,6 +11,8 @@ use self::completion::Helper;
 use crate::{exit, print, script::Runner};
 
 const HISTORY_ENTRIES: usize = 1000;
+const HELP: &str = "SHOW TABLES; lists the tables, and DESCRIBE 'path'; a file's columns. FROM 'path' LIMIT 5; \
+    shows its first rows, and OUTPUT TO 'a.csv'; saves the last answer.";
 
 pub async fn run(runner: &Runner) -> Result<()> {
     print::note("End with `;` and Enter. Tab completes, Ctrl-C cancels, and Ctrl-D leaves.");
@@ -32,6 +34,10 @@ pub async fn run(runner: &Runner) -> Result<()> {
     loop {
         let text = match editor.readline("dunlin> ") {
             Ok(text) if is_farewell(&text) => return Ok(()),
+            Ok(text) if asks_for_help(&text) => {
+                print::note(HELP);
+                continue;
+            }
             Ok(text) if !text.trim().is_empty() => text,
             Ok(_) | Err(ReadlineError::Interrupted) => continue,
             Err(ReadlineError::Eof) => return Ok(()),
@@ -60,6 +66,11 @@ pub async fn run(runner: &Runner) -> Result<()> {
             Err(error) => drop(exit::report(Err(error))),
         }
     }
+}
+
+fn asks_for_help(text: &str) -> bool {
+    text.trim().trim_end_matches(';').eq_ignore_ascii_case("help")
+        || text.trim_start().starts_with(['.', '\\', '?'])
 }
 
 fn is_farewell(text: &str) -> bool {

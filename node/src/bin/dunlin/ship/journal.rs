@@ -129,6 +129,10 @@ impl Journal {
         Ok(())
     }
 
+    pub fn unsent(&self) -> usize {
+        self.batches.lock().unsent.len()
+    }
+
     pub fn next_unsent(&self) -> Option<u64> {
         self.batches.lock().unsent.keys().next().copied()
     }

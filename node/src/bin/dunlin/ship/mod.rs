@@ -32,6 +32,9 @@ const BATCH_BYTES: usize = 4 << 20;
 /// A longer line is shipped in parts.
 const MAX_LINE_BYTES: usize = 16 << 20;
 const POLL: Duration = Duration::from_millis(50);
+/// With a backlog, so that an outage leaves few large batches and not many small ones.
+const SLOW_POLL: Duration = Duration::from_secs(2);
+const BACKLOG_BATCHES: usize = 20;
 const RETRY: Duration = Duration::from_millis(500);
 /// How long what has been read is still sent after a request to stop. The rest waits in the journal.
 const LAST_CHANCE: Duration = Duration::from_secs(2);
@@ -53,6 +56,10 @@ pub async fn follow(
     };
     let (journal, checkpoint) =
         Journal::open(&folder).with_context(|| format!("cannot use {}", folder.display()))?;
+    if scratch.is_none() && checkpoint.cursor.is_none() {
+        let (local, folder) = (local.display(), folder.display());
+        print::note(format!("shipping {local} from its start, with a new journal in {folder}"));
+    }
     let (journal, (written, newest)) = (Arc::new(journal), watch::channel(()));
     let (ended, reading) = oneshot::channel();
     std::thread::spawn({
@@ -132,7 +139,7 @@ fn read(
         if has_ended {
             return Ok(());
         } else if length < chunk.len() && source.is_some() {
-            std::thread::sleep(POLL);
+            std::thread::sleep(if journal.unsent() < BACKLOG_BATCHES { POLL } else { SLOW_POLL });
         }
     }
 }

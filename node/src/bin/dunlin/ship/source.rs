@@ -138,6 +138,14 @@ impl Source {
                 && file.continues(cursor)
         };
         self.current = rotated.into_iter().find(is_copy).map(|(_, file)| file);
+        if self.current.is_none() {
+            print::note(format!(
+                "warning: what was {} up to byte {} has been truncated, compressed or removed; \
+                 any later lines in it, and in other compressed rotations, are not shipped",
+                self.path.display(),
+                cursor.offset
+            ));
+        }
         cursor.inode = self.current.as_ref().map_or(cursor.inode, |copy| copy.inode);
         // Nobody writes to a copy.
         self.linger = Some(Instant::now());

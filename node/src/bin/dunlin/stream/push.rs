@@ -4,7 +4,7 @@ use std::{fs::File, io::Seek, os::fd::AsFd, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
-use dunlin::{Batch, PushOptions, Pushed, Pusher};
+use dunlin::{Batch, Parser, PushOptions, Pushed, Pusher};
 
 use super::lines::Lines;
 use crate::{cli::Global, exit, print};
@@ -34,19 +34,19 @@ pub struct PushArgs {
 }
 
 /// Also returns how long its text was.
-async fn next(lines: &mut Lines, pusher: &Pusher) -> Result<Option<(Batch, usize)>> {
+async fn next(lines: &mut Lines, parser: &Parser) -> Result<Option<(Batch, usize)>> {
     let Some(lines) = lines.next(HEARTBEAT).await? else { return Ok(None) };
-    let (pusher, bytes) = (pusher.clone(), lines.text.len());
+    let (parser, bytes) = (parser.clone(), lines.text.len());
     let batch =
-        tokio::task::spawn_blocking(move || pusher.parse(lines.text, lines.first_line)).await?;
+        tokio::task::spawn_blocking(move || parser.parse(lines.text, lines.first_line)).await?;
     // It is the input that is wrong, and not the call.
     Ok(Some((batch.map_err(|error| anyhow!("{error}"))?.with_more_to_come(lines.has_more), bytes)))
 }
 
 /// Parses all of a file before any is sent. Returns its batches, unless they are too many to keep.
-async fn check(file: File, pusher: &Pusher) -> Result<Option<Vec<Batch>>> {
+async fn check(file: File, parser: &Parser) -> Result<Option<Vec<Batch>>> {
     let (mut lines, mut kept, mut room) = (Lines::of(file), Some(Vec::new()), KEPT_BYTES);
-    while let Some((batch, bytes)) = next(&mut lines, pusher).await? {
+    while let Some((batch, bytes)) = next(&mut lines, parser).await? {
         room = room.saturating_sub(bytes);
         if room == 0 {
             kept = None;
@@ -73,9 +73,10 @@ fn note(total: &mut Pushed, pushed: Pushed) {
 }
 
 async fn send(mut file: File, pusher: &mut Pusher, total: &mut Pushed) -> Result<()> {
+    let parser = pusher.parser();
     if file.metadata()?.is_file() {
         let start = file.stream_position()?;
-        if let Some(batches) = check(file.try_clone()?, pusher).await? {
+        if let Some(batches) = check(file.try_clone()?, &parser).await? {
             for (left, batch) in (0..batches.len()).rev().zip(batches) {
                 note(total, pusher.push(&batch.with_more_to_come(left > 0)).await?);
             }
@@ -83,7 +84,7 @@ async fn send(mut file: File, pusher: &mut Pusher, total: &mut Pushed) -> Result
             file.seek(std::io::SeekFrom::Start(start))?;
         }
     }
-    let (mut lines, parser) = (Lines::of(file), pusher.clone());
+    let mut lines = Lines::of(file);
     let mut batch = next(&mut lines, &parser).await?;
     while let Some((events, _)) = &batch {
         let sending = async { anyhow::Ok(pusher.push(events).await.map(|it| note(total, it))?) };
