@@ -13,12 +13,16 @@ use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
 
 use crate::{
     Call, Env, NodeId,
     codec::{self, DecodeError},
     seam::Packet,
 };
+
+/// In each lane. Handlers outlive their callers, so a disk that hangs would gather them without end.
+const MAX_UNFINISHED_CALLS: usize = 16_384;
 
 /// Why a node did not look at a request. A refused request has had no effect.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -29,6 +33,8 @@ pub enum Refusal {
     WrongNode,
     #[error("the node does not serve `{0}`: it is starting, stopping, or of another build")]
     NotServed(String),
+    #[error("it has too many unfinished calls")]
+    Busy,
 }
 
 impl Refusal {
@@ -56,7 +62,7 @@ pub(crate) fn request_packet<C: Call>(to: Option<NodeId>, call: &C, bulk: Bytes)
 }
 
 type Answer = BoxFuture<'static, Packet>;
-type Handler = Arc<dyn Fn(&[u8], Bytes) -> Result<Answer, DecodeError> + Send + Sync>;
+type Handler = Arc<dyn Fn(&[u8], Bytes) -> Result<Answer, Refusal> + Send + Sync>;
 
 fn refuse(refusal: Refusal) -> Answer {
     std::future::ready(refusal.into_packet()).boxed()
@@ -71,6 +77,8 @@ struct Inner {
     id: OnceLock<NodeId>,
     handlers: RwLock<BTreeMap<&'static str, Handler>>,
     calls: AtomicU64,
+    /// By lane.
+    room: [Arc<Semaphore>; 4],
 }
 
 impl Router {
@@ -80,6 +88,7 @@ impl Router {
             id: OnceLock::new(),
             handlers: RwLock::default(),
             calls: 0.into(),
+            room: std::array::from_fn(|_| Semaphore::new(MAX_UNFINISHED_CALLS).into()),
         }))
     }
 
@@ -124,10 +133,17 @@ impl Router {
         C: Call,
         F: Future<Output = (C::Reply, Bytes)> + Send + 'static,
     {
-        let packet =
-            |(reply, bulk)| Packet { frame: codec::encode(&Ok::<_, Refusal>(reply)), bulk };
-        let handler: Handler =
-            Arc::new(move |call, bulk| Ok(handler(codec::decode(call)?, bulk).map(packet).boxed()));
+        let room = self.0.room.clone();
+        let handler: Handler = Arc::new(move |call, bulk| {
+            let call: C = codec::decode(call)?;
+            let place = room[call.lane() as usize].clone().try_acquire_owned();
+            let place = place.map_err(|_| Refusal::Busy)?;
+            let packet = move |(reply, bulk)| {
+                drop(place);
+                Packet { frame: codec::encode(&Ok::<_, Refusal>(reply)), bulk }
+            };
+            Ok(handler(call, bulk).map(packet).boxed())
+        });
         self.0.handlers.write().insert(C::METHOD, handler);
     }
 
@@ -168,7 +184,7 @@ impl Router {
         if to.is_some() && to != self.id() {
             return Err(Refusal::WrongNode);
         }
-        Ok(handler(call, request.bulk)?)
+        handler(call, request.bulk)
     }
 
     /// Stops serving. Handlers hold the services that hold this router, so this also frees them.

@@ -395,3 +395,26 @@ fn a_job_is_taken_though_its_first_offer_is_lost_and_any_two_nodes_then_die() {
         });
     }
 }
+
+#[test]
+fn a_job_leaves_a_leader_that_reaches_its_submitter_but_no_majority() {
+    for has_outputs in [false, true] {
+        simulate_with(&setup(5), async |swarm| {
+            let shuffles = Shuffles { folder: "/job".into(), numbers: 5000 };
+            swarm.put(&shuffles.path("in"), &shuffles.input()).await?;
+            let run = async |peer: &Peer, id| {
+                let (began, graph) = (Instant::now(), shuffles.graph(&peer.store, has_outputs));
+                let job = Job::submit(&peer.store, id, graph.await?).await?;
+                anyhow::Ok((job.wait(|_| {}).await?.leader, began.elapsed()))
+            };
+            let ranked = swarm.store.ring().rank_for(format!("/.dunlin/jobs/{JOB}").as_bytes());
+            swarm.isolate(&[swarm.node_with(ranked[0].id), swarm.node_with(ranked[1].id)]);
+            // A client that comes later reaches both sides.
+            let (leader, taken) = run(&swarm.new_client().await?, JOB).await?;
+            let (_, usual) = run(swarm, JobId(8)).await?;
+            assert!(ranked[2..].iter().any(|node| node.id == leader));
+            assert!(taken < usual + 4 * SECOND, "{taken:?}, against {usual:?}");
+            Ok(())
+        });
+    }
+}

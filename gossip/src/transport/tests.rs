@@ -172,3 +172,14 @@ proptest! {
         }
     }
 }
+
+#[tokio::test]
+async fn calls_that_never_end_are_bounded_and_fill_no_other_lane() {
+    let (node, me) = server_at("127.0.0.1:0").await;
+    let given_up = (0..20_000).map(|_| node.call(&me, &Hang, Duration::from_millis(1)));
+    join_all(given_up).await;
+    let (client, _) = peer(SECRET);
+    let refused = client.call(&me, &Hang, Duration::from_secs(5)).await.unwrap_err();
+    assert!(!refused.may_have_run(), "{refused}");
+    assert_eq!(client.call(&me, &Echo(1), PATIENCE).await, Ok(1));
+}

@@ -42,7 +42,7 @@ impl Latency {
     }
 }
 
-/// Asks whether a majority of the key's homes seem to be up from there.
+/// Answered by [`Files::is_able`].
 #[derive(Serialize, Deserialize)]
 struct IsAble(String);
 
@@ -56,10 +56,7 @@ impl Call for IsAble {
 }
 
 pub(super) fn serve(files: &Files) {
-    files.rpc.router.on(files, async |Files { rpc, view, .. }, IsAble(key)| {
-        let homes = view.ring().homes(RegisterArc::of(key.as_bytes()));
-        homes.is_met(|home| rpc.peers.liveness(home) == Liveness::Up)
-    });
+    files.rpc.router.on(files, async |files: Files, IsAble(key)| files.is_able(&key));
 }
 
 /// An answer, with the ring if the caller's is out of date. That is how clients follow the swarm.
@@ -93,6 +90,21 @@ struct Sends {
 impl Files {
     pub fn routed<T>(&self, callers_epoch: Epoch, answer: Result<T>) -> Routed<T> {
         Routed { answer, newer_ring: self.view.newer_than(callers_epoch) }
+    }
+
+    /// Whether a majority of the key's homes seem to be up from here.
+    pub fn is_able(&self, key: &str) -> bool {
+        let homes = self.view.ring().homes(RegisterArc::of(key.as_bytes()));
+        homes.is_met(|home| self.rpc.peers.liveness(home) == Liveness::Up)
+    }
+
+    /// The first of the key's homes to say that it [is able](Files::is_able).
+    pub async fn able_home(&self, key: &str) -> Option<Contact> {
+        let (homes, check) = (self.view.ring().home_contacts(key.as_bytes()), &IsAble(key.into()));
+        let ask = |home: Contact| async move {
+            (self.rpc.call(&home, check, CHECK_TIMEOUT).await == Ok(true)).then_some(home).ok_or(())
+        };
+        first_success(self.rpc.peers.live_first(homes), CHECK_EVERY, ask).await.ok()
     }
 
     /// Sends a request that changes nothing.

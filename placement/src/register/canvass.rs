@@ -147,13 +147,7 @@ async fn ask<T, C: Call<Reply = Verdict<T>>>(
             Verdict::Outbid(ballot) => return Ok(Err(Setback::Outbid(ballot))),
             Verdict::Failed(cause) => return Err(cause),
             Verdict::NewerRing(ring) => {
-                // A task, since it holds up every round on this node for as long as it is not polled.
-                let adopted = rpc.env.spawn(async move { view.adopt(ring).await }).await;
-                adopted
-                    .ok()
-                    .flatten()
-                    .ok_or("this node is stopping")?
-                    .map_err(|it| it.to_string())?;
+                view.adopt(ring).await.map_err(|error| error.to_string())?;
                 return Ok(Err(Setback::NewerRing));
             }
             Verdict::OlderRing => drop(rpc.call(&node, &Tell(view.ring()), CALL_TIMEOUT).await),

@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use dunlin_gossip::{Call, Contact, Rpc, codec};
+use dunlin_gossip::{ActorGone, Call, Contact, Rpc, codec};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{RwLock, RwLockReadGuard, watch};
@@ -89,14 +89,20 @@ impl View {
         if ring.founder != self.ring().founder {
             return Err(io::Error::other("the ring is another swarm's"));
         }
-        if ring.epoch > self.ring().epoch {
-            let _no_rounds = self.gate.write().await;
-            if ring.epoch > self.ring().epoch {
-                tracing::info!(epoch = %ring.epoch, members = ring.members.len(), "the ring changed");
-                self.install(ring).await?;
-            }
+        if ring.epoch <= self.ring().epoch {
+            return Ok(());
         }
-        Ok(())
+        let view = self.clone();
+        // A task, since a caller that stopped polling would keep the gate shut on every round.
+        let adopting = self.rpc.env.spawn(async move {
+            let _no_rounds = view.gate.write().await;
+            if ring.epoch <= view.ring().epoch {
+                return Ok(());
+            }
+            tracing::info!(epoch = %ring.epoch, members = ring.members.len(), "the ring changed");
+            view.install(ring).await
+        });
+        adopting.await?.ok_or(ActorGone)?
     }
 
     /// Fsyncs the epoch before answering in it: a restart must not bring back an older one.
@@ -157,5 +163,31 @@ impl View {
         {
             self.adopt(ring).await.ok();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use dunlin_gossip::{Env, Router, Transport};
+
+    use super::*;
+    use crate::{Settings, ring::test_member};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_caller_that_stops_polling_while_it_adopts_a_ring_holds_up_no_round() {
+        let (env, secret) = (Env::system(), "the secret of the test swarm".parse().unwrap());
+        let network = Arc::new(Transport::new(env.clone(), secret).unwrap());
+        let ring = Ring::found(test_member(1, "a", 1), Settings::default());
+        let next = Arc::new(Ring { epoch: ring.epoch.next(), ..ring.clone() });
+        let rpc = Rpc::new(env.clone(), Router::new(env), network);
+        let view = View::new(rpc, None, ring.into()).await.unwrap();
+
+        let round = view.hold().await;
+        let mut parked = Box::pin(view.adopt(next.clone()));
+        assert!(futures::poll!(&mut parked).is_pending());
+        drop(round);
+        tokio::task::yield_now().await;
+        let (_held, current) = tokio::time::timeout(CALL_TIMEOUT, view.hold()).await.unwrap();
+        assert_eq!(current, next);
     }
 }

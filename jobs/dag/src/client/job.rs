@@ -171,12 +171,14 @@ impl Shared {
     async fn hand_over(&self) -> Result<()> {
         let (submission, sent) = self.submission.as_ref().ok_or(Error::NotFound)?;
         let (term, mut causes) = (sent.fetch_add(1, Ordering::Relaxed) + 1, String::new());
+        let mut ranking = self.seeker.ranking();
         if term > 1 {
             rare::SUBMITTED_AGAIN.note();
+            let able = self.seeker.able_node().await;
+            ranking.sort_by_key(|node| Some(node) != able.as_ref());
         }
         let (submit, mut may_have_run) = (Submit(self.seeker.job, term), term > 1);
-        let group =
-            self.seeker.ranking().into_iter().take(GROUP).filter(|_| term <= MAX_SUBMISSIONS);
+        let group = ranking.into_iter().take(GROUP).filter(|_| term <= MAX_SUBMISSIONS);
         let (mut untried, began) = (VecDeque::from_iter(group), Instant::now());
         while let Some(node) = untried.pop_front() {
             match self

@@ -39,6 +39,7 @@ impl Seeker {
             let known = self.leader.lock().clone();
             if let Some(leader) = known
                 && let Some(bulletin) = Ask(self.job, request).of(&leader, self.store.rpc()).await
+                && !self.had_better_leave(&bulletin).await
             {
                 return Ok(Some(bulletin));
             }
@@ -46,7 +47,12 @@ impl Seeker {
                 Some(file) if !journal::is_open(&file.summary) => {
                     let report = journal::read_report(files, &file).await?;
                     let results = Some(Err(Error::Failed("its rows are no longer kept".into())));
-                    return Ok(Some(Bulletin { report, is_accepted: true, results }));
+                    return Ok(Some(Bulletin {
+                        report,
+                        is_accepted: true,
+                        is_stranded: false,
+                        results,
+                    }));
                 }
                 // Only now: its leader may have written the report, and gone, since the last look.
                 None if has_searched && self.leader.lock().is_none() => return Ok(None),
@@ -59,6 +65,17 @@ impl Seeker {
             let found = self.search().await;
             (*self.leader.lock(), has_searched) = (found, true);
         }
+    }
+
+    /// A leader on the smaller side of a partition counts as lost, though it answers (G8).
+    async fn had_better_leave(&self, bulletin: &Bulletin) -> bool {
+        bulletin.is_stranded
+            && !bulletin.report.state.has_ended()
+            && self.able_node().await.is_some()
+    }
+
+    pub async fn able_node(&self) -> Option<Contact> {
+        self.store.files().able_home(self.job.path().as_str()).await
     }
 
     async fn search(&self) -> Option<Contact> {

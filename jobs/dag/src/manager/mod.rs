@@ -105,7 +105,8 @@ impl Managers {
             (managers.accept(job, term, &submission).await, Bytes::new())
         });
         router.on(self, async |managers: Self, Ping(job)| {
-            managers.seats.lock().get(&job).and_then(|seat| *seat.leads_at.lock())
+            let leads_at = managers.seats.lock().get(&job).and_then(|seat| *seat.leads_at.lock());
+            leads_at.filter(|_| !managers.is_stranded(job))
         });
         router.on(self, async |managers: Self, Led| {
             let seats = managers.seats.lock();
@@ -179,6 +180,10 @@ impl Managers {
 
     fn is_up(&self, node: NodeId) -> bool {
         node == self.me.id || !self.rpc().peers.doubts(node)
+    }
+
+    fn is_stranded(&self, job: JobId) -> bool {
+        !self.store.files().is_able(job.path().as_str())
     }
 
     /// As this node sees it. Others may see another, and the journal settles who leads.

@@ -22,7 +22,7 @@ impl Call for Submit {
     type Reply = Result<(), Error>;
 }
 
-/// Answered if the node leads the job, with the version of its journal if there is one.
+/// Answered if the node leads the job and is not stranded, with the version of its journal if there is one.
 #[derive(Serialize, Deserialize)]
 pub struct Ping(pub JobId);
 
@@ -64,6 +64,8 @@ pub enum Milestone {
 pub struct Bulletin {
     pub report: Report,
     pub is_accepted: bool,
+    /// The leader sees no majority of the journal's homes, and is unlikely to reach the inputs.
+    pub is_stranded: bool,
     /// An error once they can no longer be had.
     pub results: Option<Result<Results, Error>>,
 }

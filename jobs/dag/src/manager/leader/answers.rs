@@ -101,6 +101,7 @@ impl Leader {
         Bulletin {
             report: self.report(self.state(), with_vertices),
             is_accepted: self.is_accepted,
+            is_stranded: self.post.managers.is_stranded(self.post.job),
             results: self.results(),
         }
     }
