@@ -24,7 +24,7 @@ use parking_lot::{Mutex, RwLock};
 
 use self::{
     filter::Filter,
-    recent::Recent,
+    recent::{Recent, SEGMENT_BYTES},
     run::{Row, Rows, Run, merged},
 };
 use super::{Index, IndexChange, KeyRange};
@@ -33,7 +33,7 @@ use super::{Index, IndexChange, KeyRange};
 const PRESS_AFTER_CHANGES: usize = if cfg!(test) { 64 } else { 1 << 15 };
 /// Beyond this many runs, the writer waits for a merge too.
 const MAX_RUNS: usize = 24;
-/// sled reuses its file, and seldom shortens it. A quiet one is pressed once it is this large.
+/// sled's file only grows. A quiet one is pressed once it is this large.
 const TIDY_FROM_BYTES: u64 = 512 << 10;
 
 #[derive(Clone)]
@@ -247,8 +247,11 @@ impl Index for SledIndex {
         *count += changes.len();
         layers.recent.apply(changes)?;
         let has_too_many_runs = layers.runs.len() >= MAX_RUNS;
+        // sled shortens its file when it has freed segments, and can then deadlock every sled of
+        // the process: it waits for its thread pool, under a lock that the pool waits for.
+        let has_filled_a_segment = layers.recent.bytes_on_disk()? >= SEGMENT_BYTES as u64;
         drop(layers);
-        if *count >= PRESS_AFTER_CHANGES {
+        if *count >= PRESS_AFTER_CHANGES || has_filled_a_segment {
             *count = 0;
             self.press()?;
             return if has_too_many_runs { self.merge() } else { Ok(()) };

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use crate::seam::{Index, IndexChange, KeyRange, MemoryIndex, disk::free_bytes};
 
 const CACHE_BYTES: u64 = 16 << 20;
-const SEGMENT_BYTES: usize = 64 << 10;
+pub const SEGMENT_BYTES: usize = if cfg!(test) { 64 << 10 } else { 4 << 20 };
 /// With less than this free, sled would soon fail again, and the rows are kept in memory.
 const MIN_FREE_BYTES: u64 = 16 << 20;
 

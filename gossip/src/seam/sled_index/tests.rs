@@ -16,6 +16,20 @@ fn everything(index: &dyn Index) -> io::Result<Vec<Row>> {
     index.scan(&KeyRange::default(), usize::MAX)
 }
 
+#[test]
+fn a_sled_is_left_before_it_has_segments_to_give_back() {
+    let folder = tempfile::tempdir().unwrap();
+    let index = SledIndex::open(folder.path().into());
+    for round in 1..PRESS_AFTER_CHANGES as u8 {
+        let value = Bytes::from(vec![round; SEGMENT_BYTES / 8]);
+        index.apply(vec![(key(0), Some(value.clone()))]).unwrap();
+        assert_eq!(index.get(&key(0)).unwrap(), Some(value));
+        let Recent::Sled(rows) = &index.layers.read().recent else { panic!("it has failed") };
+        rows.flush().unwrap();
+        assert!(rows.size_on_disk().unwrap() < 2 * SEGMENT_BYTES as u64, "in round {round}");
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(12))]
 
