@@ -418,3 +418,17 @@ fn a_job_leaves_a_leader_that_reaches_its_submitter_but_no_majority() {
         });
     }
 }
+
+#[test]
+fn a_job_whose_leader_sees_no_majority_can_be_inspected_and_cancelled() {
+    simulate_with(&setup(5), async |swarm| {
+        let ranked = swarm.store.ring().rank_for(format!("/.dunlin/jobs/{JOB}").as_bytes());
+        swarm.isolate(&[swarm.node_with(ranked[0].id)]);
+        let (submitter, onlooker) = (swarm.new_client().await?, swarm.new_client().await?);
+        sleep(5 * SECOND).await;
+        let _job = Job::submit(&submitter.store, JOB, dozing(60, 1)).await?;
+        assert_eq!(dunlin_dag::inspect(&onlooker.store, JOB).await?.leader, ranked[0].id);
+        assert!(matches!(dunlin_dag::cancel(&onlooker.store, JOB).await?.state, State::Cancelled));
+        Ok(())
+    });
+}

@@ -98,13 +98,13 @@ impl Files {
         homes.is_met(|home| self.rpc.peers.liveness(home) == Liveness::Up)
     }
 
-    /// The first of the key's homes to say that it [is able](Files::is_able).
-    pub async fn able_home(&self, key: &str) -> Option<Contact> {
+    /// Those of the key's homes that say that they [are able](Files::is_able).
+    pub async fn able_homes(&self, key: &str) -> Vec<Contact> {
         let (homes, check) = (self.view.ring().home_contacts(key.as_bytes()), &IsAble(key.into()));
         let ask = |home: Contact| async move {
-            (self.rpc.call(&home, check, CHECK_TIMEOUT).await == Ok(true)).then_some(home).ok_or(())
+            (self.rpc.call(&home, check, CHECK_TIMEOUT).await == Ok(true)).then_some(home)
         };
-        first_success(self.rpc.peers.live_first(homes), CHECK_EVERY, ask).await.ok()
+        futures::future::join_all(homes.into_iter().map(ask)).await.into_iter().flatten().collect()
     }
 
     /// Sends a request that changes nothing.

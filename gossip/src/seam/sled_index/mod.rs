@@ -152,24 +152,26 @@ impl SledIndex {
         Ok(Layer { generations, run: Run::write(path, rows, expected)?.into() })
     }
 
-    /// The caller holds `changes`. If the disk is full, the rows stay where they are.
+    /// The caller holds `changes`. If the disk is full, the rows move to memory.
     fn press(&self) -> io::Result<()> {
         let (rows, generation) = {
             let layers = self.layers.read();
             (layers.recent.scan(&KeyRange::default(), usize::MAX)?, layers.generation)
         };
-        let count = rows.len();
-        if let Ok(layer) =
-            self.write_run((generation, generation), Box::new(rows.into_iter().map(Ok)), count)
-        {
+        let all = Box::new(rows.iter().cloned().map(Ok));
+        let pressed = if let Ok(layer) = self.write_run((generation, generation), all, rows.len()) {
             let fresh = Recent::afresh(&self.folder.join((generation + 1).to_string()));
             let mut layers = self.layers.write();
             layers.runs.insert(0, layer);
             (layers.generation, layers.recent_keys) = (generation + 1, no_keys());
-            let pressed = std::mem::replace(&mut layers.recent, fresh);
-            drop((layers, pressed));
-            fs::remove_dir_all(self.folder.join(generation.to_string())).ok();
-        }
+            std::mem::replace(&mut layers.recent, fresh)
+        } else {
+            let held = Recent::Memory(Default::default());
+            held.apply(rows.into_iter().map(|(key, value)| (key, Some(value))).collect())?;
+            std::mem::replace(&mut self.layers.write().recent, held)
+        };
+        drop(pressed);
+        fs::remove_dir_all(self.folder.join(generation.to_string())).ok();
         Ok(())
     }
 

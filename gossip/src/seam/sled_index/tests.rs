@@ -30,6 +30,19 @@ fn a_sled_is_left_before_it_has_segments_to_give_back() {
     }
 }
 
+#[test]
+fn rows_that_cannot_be_pressed_leave_their_sled_and_are_pressed_later() {
+    let folder = tempfile::tempdir().unwrap();
+    let (index, obstacle) = (SledIndex::open(folder.path().into()), folder.path().join("0-0.new"));
+    let batch: Vec<_> = (0..100).map(|number| (number, Some(1))).collect();
+    fs::create_dir(&obstacle).unwrap();
+    index.apply(changes(&batch)).unwrap();
+    assert!(matches!(index.layers.read().recent, Recent::Memory(_)));
+    fs::remove_dir(obstacle).unwrap();
+    index.apply(changes(&batch[..70])).unwrap();
+    assert_eq!((index.layers.read().runs.len(), everything(&index).unwrap().len()), (1, 100));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(12))]
 

@@ -71,9 +71,9 @@ impl Job {
                 "the job's plan takes {size} bytes, and the limit is {MAX_BULK_BYTES}"
             )));
         }
-        let mut job = Self::new(Seeker::new(store, id), Some((submission, 0.into())), is_durable);
+        let seeker = Seeker { is_submitter: true, ..Seeker::new(store, id) };
+        let mut job = Self::new(seeker.clone(), Some((submission, 0.into())), is_durable);
         job.shared.hand_over().await?;
-        let seeker = job.shared.seeker.clone();
         let renewing = async move {
             loop {
                 tokio::time::sleep(LEASE / 6).await;
@@ -174,8 +174,8 @@ impl Shared {
         let mut ranking = self.seeker.ranking();
         if term > 1 {
             rare::SUBMITTED_AGAIN.note();
-            let able = self.seeker.able_node().await;
-            ranking.sort_by_key(|node| Some(node) != able.as_ref());
+            let able = self.seeker.able_nodes().await;
+            ranking.sort_by_key(|node| !able.contains(node));
         }
         let (submit, mut may_have_run) = (Submit(self.seeker.job, term), term > 1);
         let group = ranking.into_iter().take(GROUP).filter(|_| term <= MAX_SUBMISSIONS);

@@ -24,24 +24,28 @@ pub struct Seeker {
     pub job: JobId,
     /// Who last led.
     pub leader: Arc<Mutex<Option<Contact>>>,
+    /// Whether this peer can hand the job over again.
+    pub is_submitter: bool,
 }
 
 impl Seeker {
     pub fn new(store: &Store, job: JobId) -> Self {
-        Self { store: store.clone(), job, leader: Arc::default() }
+        Self { store: store.clone(), job, leader: Arc::default(), is_submitter: false }
     }
 
     /// `None` if no node leads the job, and it has no file.
     pub async fn ask(&self, request: Request) -> Result<Option<Bulletin>> {
         let (began, files) = (Instant::now(), self.store.files());
-        let mut has_searched = false;
+        let (mut has_searched, mut has_left) = (false, false);
         loop {
             let known = self.leader.lock().clone();
-            if let Some(leader) = known
-                && let Some(bulletin) = Ask(self.job, request).of(&leader, self.store.rpc()).await
-                && !self.had_better_leave(&bulletin).await
+            if let Some(leader) = &known
+                && let Some(bulletin) = Ask(self.job, request).of(leader, self.store.rpc()).await
             {
-                return Ok(Some(bulletin));
+                has_left = self.had_better_leave(&bulletin).await;
+                if !has_left {
+                    return Ok(Some(bulletin));
+                }
             }
             match files.snapshot(&self.job.path()).await? {
                 Some(file) if !journal::is_open(&file.summary) => {
@@ -62,29 +66,43 @@ impl Seeker {
                 _ if has_searched => sleep(LOOK_EVERY).await,
                 _ => {}
             }
-            let found = self.search().await;
-            (*self.leader.lock(), has_searched) = (found, true);
+            let found = self.search(has_left).await;
+            let mut leader = self.leader.lock();
+            // Another task may have handed it over meanwhile.
+            if *leader == known {
+                *leader = found;
+            }
+            has_searched = true;
         }
     }
 
-    /// A leader on the smaller side of a partition counts as lost, though it answers (G8).
+    /// A leader on the smaller side of a partition counts as lost, if another can follow it (G8).
     async fn had_better_leave(&self, bulletin: &Bulletin) -> bool {
         bulletin.is_stranded
             && !bulletin.report.state.has_ended()
-            && self.able_node().await.is_some()
+            && (bulletin.is_accepted || self.is_submitter)
+            && !self.able_nodes().await.is_empty()
     }
 
-    pub async fn able_node(&self) -> Option<Contact> {
-        self.store.files().able_home(self.job.path().as_str()).await
+    pub async fn able_nodes(&self) -> Vec<Contact> {
+        self.store.files().able_homes(self.job.path().as_str()).await
     }
 
-    async fn search(&self) -> Option<Contact> {
+    /// A stranded leader is the last choice, and none for whoever has just left one.
+    async fn search(&self, has_left: bool) -> Option<Contact> {
         let ping = |node: Contact| async move {
-            let reply = self.store.rpc().call(&node, &Ping(self.job), PING_TIMEOUT).await;
-            reply.ok().flatten().map(|_| node)
+            (self.store.rpc().call(&node, &Ping(self.job), PING_TIMEOUT).await, node)
         };
-        let pings: FuturesUnordered<_> = self.ranking().into_iter().map(ping).collect();
-        pings.filter_map(std::future::ready).next().await
+        let mut pings: FuturesUnordered<_> = self.ranking().into_iter().map(ping).collect();
+        let mut stranded = None;
+        while let Some((reply, node)) = pings.next().await {
+            match reply {
+                Ok(Some(lead)) if lead.is_stranded => stranded = Some(node),
+                Ok(Some(_)) => return Some(node),
+                Ok(None) | Err(_) => {}
+            }
+        }
+        stranded.filter(|_| !has_left)
     }
 
     pub fn ranking(&self) -> Vec<Contact> {

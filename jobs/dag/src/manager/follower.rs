@@ -1,4 +1,4 @@
-//! Following a journal, and taking over when its leader falls silent.
+//! Following a journal, and taking over when its leader falls silent or is stranded.
 
 use std::time::Duration;
 
@@ -104,9 +104,11 @@ impl Follower {
         loop {
             let (mut is_behind, rpc) = (true, self.managers.rpc());
             if let Some(leader) = &self.leader
-                && let Ok(Some(version)) = rpc.call(leader, &Ping(self.job), PING_TIMEOUT).await
+                && let Ok(Some(lead)) = rpc.call(leader, &Ping(self.job), PING_TIMEOUT).await
+                && (!lead.is_stranded || self.managers.is_stranded(self.job))
             {
-                (self.last_sign, is_behind) = (Instant::now(), version != self.journal.version);
+                (self.last_sign, is_behind) =
+                    (Instant::now(), lead.version != self.journal.version);
                 if !self.managers.group(self.job).contains(&self.managers.me.id) {
                     return Ok(Step::Retire);
                 }

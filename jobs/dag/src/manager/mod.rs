@@ -29,7 +29,7 @@ use tokio::{
 
 use self::{
     member::{Event, Mandate, Member},
-    protocol::{Ask, Led, Ping, Submit},
+    protocol::{Ask, Lead, Led, Ping, Submit},
 };
 use crate::{
     JobId, Resources,
@@ -106,7 +106,7 @@ impl Managers {
         });
         router.on(self, async |managers: Self, Ping(job)| {
             let leads_at = managers.seats.lock().get(&job).and_then(|seat| *seat.leads_at.lock());
-            leads_at.filter(|_| !managers.is_stranded(job))
+            leads_at.map(|version| Lead { version, is_stranded: managers.is_stranded(job) })
         });
         router.on(self, async |managers: Self, Led| {
             let seats = managers.seats.lock();

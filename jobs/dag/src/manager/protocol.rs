@@ -22,13 +22,21 @@ impl Call for Submit {
     type Reply = Result<(), Error>;
 }
 
-/// Answered if the node leads the job and is not stranded, with the version of its journal if there is one.
+/// Answered if the node leads the job.
 #[derive(Serialize, Deserialize)]
 pub struct Ping(pub JobId);
 
 impl Call for Ping {
     const METHOD: &'static str = "job.ping";
-    type Reply = Option<Option<Version>>;
+    type Reply = Option<Lead>;
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Lead {
+    /// Of its journal, if there is one.
+    pub version: Option<Version>,
+    /// It sees no majority of the journal's homes, and is unlikely to reach the inputs.
+    pub is_stranded: bool,
 }
 
 /// Answered with the jobs that the node leads.
@@ -64,7 +72,7 @@ pub enum Milestone {
 pub struct Bulletin {
     pub report: Report,
     pub is_accepted: bool,
-    /// The leader sees no majority of the journal's homes, and is unlikely to reach the inputs.
+    /// As in [`Lead`].
     pub is_stranded: bool,
     /// An error once they can no longer be had.
     pub results: Option<Result<Results, Error>>,
