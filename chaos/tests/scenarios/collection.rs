@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use dunlin_chaos::{Swarm, simulate_with};
+use dunlin_chaos::{DiskFaults, Swarm, simulate_with};
 use dunlin_placement::{Attributes, Condition, Cut, Error};
 use futures::TryStreamExt;
 
@@ -205,5 +205,19 @@ fn trimming_frees_the_front_and_moves_no_byte() {
         let before = swarm.files().read(&swarm.snapshot("/log").await?, 0..10).try_next().await;
         assert!(before.unwrap_err().to_string().contains("trimmed"));
         Ok(())
+    });
+}
+
+#[test]
+fn garbage_that_is_collected_on_a_failing_disk_is_not_left_counted_as_damaged() {
+    let mut setup = brisk(3);
+    setup.settings.extent_bytes = 4096;
+    simulate_with(&setup, async |swarm| {
+        swarm.put("/a", &swarm.noise(1_000_000)).await?;
+        swarm.remove("/a").await?;
+        swarm.set_disk_faults(0, DiskFaults { failed_writes: 0.3, ..DiskFaults::default() });
+        swarm.wait(LONG).await;
+        swarm.set_disk_faults(0, DiskFaults::default());
+        Ok(swarm.come_to_rest().await?)
     });
 }

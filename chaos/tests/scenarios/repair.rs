@@ -153,6 +153,6 @@ fn what_a_disk_only_misreads_is_not_given_up_for_rotten() {
         for path in paths() {
             assert_eq!(swarm.read(&path).await?, path.as_bytes());
         }
-        Ok(())
+        Ok(swarm.come_to_rest().await?)
     });
 }

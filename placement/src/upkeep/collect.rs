@@ -11,10 +11,10 @@ use std::{
 };
 
 use dunlin_gossip::{Revision, seam::KeyRange};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use tokio::{sync::OnceCell, time::Instant};
 
-use super::{Chore, Node, RETRY_AFTER, TURN_EVERY};
+use super::{Chore, Node, RETRY_AFTER, TURN_EVERY, write_in_batches};
 use crate::{
     ExtentId, FilePath, Result,
     file::{
@@ -25,7 +25,6 @@ use crate::{
 
 const PATHS_AT_ONCE: usize = 16;
 const PATHS_IN_A_BATCH: usize = 256;
-const DISCARDS_AT_ONCE: usize = 256;
 /// Beyond this many, garbage waits until other garbage has gone.
 const MAX_UNREFERENCED: usize = 1_000_000;
 const MAX_PAUSE: Duration = Duration::from_secs(60);
@@ -131,7 +130,7 @@ async fn collect(node: &Node, paths: BTreeSet<FilePath>) {
                     .await
                     .map(|()| _ = node.board.unreferenced.lock().remove(&id))
             };
-            stream::iter(free).map(Ok).try_for_each_concurrent(DISCARDS_AT_ONCE, discard).await?;
+            write_in_batches(free.into_iter().map(discard)).await?;
             Result::<_>::Ok(held.is_empty())
         };
         let outcome = deleting.await;

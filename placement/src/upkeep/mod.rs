@@ -29,9 +29,10 @@ mod repair;
 mod scrub;
 mod setbacks;
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use dunlin_gossip::{Catalog, NodeId, Supervisor};
+use futures::future::join_all;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 
 pub use self::{
@@ -48,6 +49,7 @@ use crate::{
 const TURN_EVERY: Duration = Duration::from_secs(1);
 /// How long a path waits whose chore has failed.
 const RETRY_AFTER: Duration = Duration::from_secs(10);
+const WRITES_AT_ONCE: usize = 256;
 
 /// The parts of a node that chores work on.
 #[derive(Clone)]
@@ -126,4 +128,17 @@ impl Node {
         supervisor.keep(C::NAME, Turns::<C>(self.clone(), Default::default())).await?;
         Ok(())
     }
+}
+
+/// Stops after a batch in which one fails, and never within one. A write that was dropped would
+/// still reach the log, without its lock, and without the change in memory that follows it.
+async fn write_in_batches(
+    writes: impl IntoIterator<Item = impl Future<Output = io::Result<()>>>,
+) -> io::Result<()> {
+    let mut writes = writes.into_iter().peekable();
+    while writes.peek().is_some() {
+        let batch = Vec::from_iter(writes.by_ref().take(WRITES_AT_ONCE));
+        join_all(batch).await.into_iter().collect::<io::Result<()>>()?;
+    }
+    Ok(())
 }

@@ -4,9 +4,8 @@
 //! that it remembers, and no member holds an older value that it is needed to outbid.
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Node, RETRY_AFTER};
+use super::{Node, RETRY_AFTER, write_in_batches};
 use crate::{
     FilePath, Result, Ring,
     file::head::Head,
@@ -16,11 +15,9 @@ use crate::{
     ring::Floor,
 };
 
-const FORGOTTEN_AT_ONCE: usize = 256;
-
 pub async fn forget(node: &Node, ring: &Ring, registers: Vec<(Bytes, Ballot)>) -> Result<()> {
     let forget = |(name, ballot)| node.home.forget(ring.epoch, name, Some(ballot));
-    Ok(stream::iter(registers).map(Ok).try_for_each_concurrent(FORGOTTEN_AT_ONCE, forget).await?)
+    Ok(write_in_batches(registers.into_iter().map(forget)).await?)
 }
 
 pub async fn purge(node: &Node, ring: &Ring, paths: Vec<FilePath>) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Reading everything again, once in `scrub_every`. Repair and the janitor mend what is found.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use tokio::time::Instant;
 
@@ -34,13 +34,16 @@ impl Chore for Scrub {
         let is_passed = |place: u64| place.wrapping_sub(from) < stride;
 
         let first = ExtentId((u128::from(from) << 64).to_be_bytes());
-        let passed: Vec<_> = {
-            let good = &node.shelf.stock().good;
-            let in_turn = good.range(first..).chain(good.range(..first));
-            in_turn
-                .take_while(|id| is_passed((u128::from_be_bytes(id.0) >> 64) as u64))
-                .copied()
-                .collect()
+        let passed_in = |ids: &BTreeSet<ExtentId>| {
+            let in_turn = ids.range(first..).chain(ids.range(..first)).copied();
+            Vec::from_iter(
+                in_turn.take_while(|id| is_passed((u128::from_be_bytes(id.0) >> 64) as u64)),
+            )
+        };
+        let passed = {
+            let stock = node.shelf.stock();
+            // The damaged too: one that was only misread may have no other copy to be mended from.
+            [passed_in(&stock.good), passed_in(&stock.damaged)].concat()
         };
         for id in passed {
             node.board.pace.behind_users(node.shelf.verify(id)).await;
