@@ -29,6 +29,7 @@ mod rpc;
 pub mod seam;
 mod supervisor;
 mod transport;
+mod vigil;
 
 pub use catalog::{Catalog, CatalogEntry, Observer, Revision};
 pub use contact::{Address, Contact, NodeId};
@@ -42,3 +43,4 @@ pub use router::{Refusal, Router};
 pub use rpc::{Call, CallError, Rpc};
 pub use supervisor::{ActorGone, Mailbox, Supervisor};
 pub use transport::{MAX_BULK_BYTES, MAX_FRAME_BYTES, Secret, SecretTooShort, Transport};
+pub use vigil::Vigil;

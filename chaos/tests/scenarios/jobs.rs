@@ -9,7 +9,7 @@ use dunlin_dag::{
 };
 use dunlin_placement::{Attributes, Condition, Error, FilePath, Grant};
 use futures::{StreamExt, TryStreamExt};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, advance, sleep, timeout};
 
 use crate::{SECOND, brisk};
 
@@ -431,4 +431,25 @@ fn a_job_whose_leader_sees_no_majority_can_be_inspected_and_cancelled() {
         assert!(matches!(dunlin_dag::cancel(&onlooker.store, JOB).await?.state, State::Cancelled));
         Ok(())
     });
+}
+
+#[test]
+fn a_job_is_seen_through_though_every_peer_stands_still_for_a_minute() {
+    for (has_outputs, tenths) in
+        [false, true].into_iter().flat_map(|it| [1, 8, 25].map(|n| (it, n)))
+    {
+        simulate_with(&setup(3), async |swarm| {
+            let shuffles = Shuffles { folder: "/job".into(), numbers: 2000 };
+            swarm.put(&shuffles.path("in"), &shuffles.input()).await?;
+            let graph = shuffles.graph(&swarm.store, has_outputs).await?;
+            let job = Job::submit(&swarm.store, JOB, graph).await?;
+            let standstill = async {
+                sleep(SECOND * tenths / 10).await;
+                advance(60 * SECOND).await;
+            };
+            let (report, ()) = tokio::join!(job.wait(|_| {}), standstill);
+            assert!(matches!(report?.state, State::Succeeded));
+            if has_outputs { check(swarm, &shuffles).await } else { Ok(()) }
+        });
+    }
 }

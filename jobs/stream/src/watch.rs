@@ -8,6 +8,7 @@ use arrow::{
     compute::nullif,
     datatypes::SchemaRef,
 };
+use dunlin_gossip::Vigil;
 use dunlin_placement::Error as Cause;
 use dunlin_query::{
     Encoder, Error, Format, Table,
@@ -163,12 +164,12 @@ impl Watcher {
 
     /// Waits for some. It may be cancelled, and then has lost none.
     pub async fn next(&mut self) -> Result<Vec<Event>> {
-        let mut failing_since = None;
+        let mut failing = None;
         loop {
             match self.try_next().await {
-                Ok(events) if events.is_empty() => failing_since = None,
+                Ok(events) if events.is_empty() => failing = None,
                 Err(Error::Swarm(Cause::Unavailable(_)))
-                    if failing_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE =>
+                    if !failing.get_or_insert_with(Vigil::begin).has_outlasted(PATIENCE) =>
                 {
                     sleep(RETRY_AFTER).await
                 }

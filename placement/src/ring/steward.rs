@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use dunlin_gossip::{Call, Mailbox, NodeId, Rpc, Supervisor, seam::KeyRange};
+use dunlin_gossip::{Call, Mailbox, NodeId, Rpc, Supervisor, Vigil, seam::KeyRange};
 use futures::FutureExt;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use serde::{Deserialize, Serialize};
@@ -88,14 +88,14 @@ impl Steward {
             tracing::warn!(%old, "the member that this node replaces is up, and will be drained");
         }
         let application = Join(Application { member: self.me.clone(), replaces, replaced_is_up });
-        let (began, mut last_progress) = (Instant::now(), Instant::now());
+        let (began, mut stall) = (Instant::now(), Vigil::begin());
         loop {
             let ring = self.view.ring();
             if ring.member(self.me.id()).is_some() {
                 return Ok(());
             } else if ring.next.is_some() {
-                last_progress = Instant::now();
-            } else if last_progress.elapsed() > JOIN_PATIENCE {
+                stall = Vigil::begin();
+            } else if stall.has_outlasted(JOIN_PATIENCE) {
                 let cause = "a majority of the swarm's members must be up to admit a node";
                 return Err(Error::Unavailable(cause.into()));
             }

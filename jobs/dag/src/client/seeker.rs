@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use dunlin_gossip::Contact;
+use dunlin_gossip::{Contact, Vigil};
 use dunlin_placement::{Error, Result, Store};
 use futures::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use crate::{
     JobId, journal,
@@ -35,7 +35,7 @@ impl Seeker {
 
     /// `None` if no node leads the job, and it has no file.
     pub async fn ask(&self, request: Request) -> Result<Option<Bulletin>> {
-        let (began, files) = (Instant::now(), self.store.files());
+        let (mut vigil, files) = (Vigil::begin(), self.store.files());
         let (mut has_searched, mut has_left) = (false, false);
         loop {
             let known = self.leader.lock().clone();
@@ -60,7 +60,7 @@ impl Seeker {
                 }
                 // Only now: its leader may have written the report, and gone, since the last look.
                 None if has_searched && self.leader.lock().is_none() => return Ok(None),
-                _ if began.elapsed() > PATIENCE => {
+                _ if vigil.has_outlasted(PATIENCE) => {
                     return Err(Error::Unavailable("no node that answers leads it".into()));
                 }
                 _ if has_searched => sleep(LOOK_EVERY).await,

@@ -6,7 +6,7 @@ mod slots;
 use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use dunlin_gossip::{Contact, Rpc, codec};
+use dunlin_gossip::{Contact, Rpc, Vigil, codec};
 use dunlin_placement::Store;
 use futures::FutureExt;
 use parking_lot::Mutex;
@@ -40,7 +40,7 @@ struct Stay {
     id: u64,
     term: Term,
     leader: Contact,
-    last_heard: Instant,
+    silence: Vigil,
     unended: BTreeMap<Attempt, Run>,
     /// With the channels of those that completed.
     ended: BTreeMap<Attempt, Option<Arc<RwLock<Channels>>>>,
@@ -86,13 +86,13 @@ impl Worker {
         env.spawn(async move {
             loop {
                 tokio::time::sleep(LEASE / 4).await;
-                worker.end_stays(|_, stay| stay.last_heard.elapsed() > LEASE);
+                worker.end_stays(|_, stay| stay.silence.has_outlasted(LEASE));
             }
         });
         Ok(())
     }
 
-    fn end_stays(&self, is_over: impl Fn(JobId, &Stay) -> bool) {
+    fn end_stays(&self, is_over: impl Fn(JobId, &mut Stay) -> bool) {
         let mut stays = self.stays.lock();
         stays
             .extract_if(.., |job, stay| is_over(*job, stay))
@@ -110,7 +110,7 @@ impl Worker {
             id: env.random(),
             term,
             leader: order.leader.clone(),
-            last_heard: Instant::now(),
+            silence: Vigil::begin(),
             unended: BTreeMap::new(),
             ended: BTreeMap::new(),
             endings: Vec::new(),
@@ -119,7 +119,7 @@ impl Worker {
             rare::OLD_LEADER_REFUSED.note();
             return Err(Refusal::Superseded(stay.term));
         }
-        (stay.term, stay.leader, stay.last_heard) = (term, order.leader, Instant::now());
+        (stay.term, stay.leader, stay.silence) = (term, order.leader, Vigil::begin());
 
         for task in tasks {
             let ticket = task.ticket;
@@ -215,7 +215,7 @@ impl Worker {
         Fetch { job, attempt, partitions, bytes }: Fetch,
     ) -> Result<Bytes, String> {
         let channels = self.stays.lock().get_mut(&job).and_then(|stay| {
-            stay.last_heard = Instant::now();
+            stay.silence = Vigil::begin();
             stay.ended.get(&attempt)?.clone()
         });
         let channels = channels.ok_or("it has restarted, or the job has ended")?;

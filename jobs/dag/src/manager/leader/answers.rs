@@ -1,10 +1,9 @@
 //! What a leader tells its submitter and onlookers, and when.
 
 use bytes::Bytes;
-use dunlin_gossip::codec;
+use dunlin_gossip::{Vigil, codec};
 use dunlin_placement::Error;
 use ractor::RpcReplyPort;
-use tokio::time::Instant;
 
 use super::{Leader, Phase};
 use crate::{
@@ -41,7 +40,7 @@ impl Leader {
         };
         match milestone {
             Some(milestone) => {
-                self.submitter_heard = Instant::now();
+                self.submitter_silence = Vigil::begin();
                 self.waiting.push((milestone, reply));
             }
             None => drop(reply.send(codec::encode(&self.bulletin(request == Request::Inspect)))),

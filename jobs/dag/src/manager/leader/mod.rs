@@ -12,7 +12,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use dunlin_gossip::{Contact, NodeId, seam::Timestamp};
+use dunlin_gossip::{Contact, NodeId, Vigil, seam::Timestamp};
 use parking_lot::Mutex;
 use ractor::RpcReplyPort;
 use tokio::{
@@ -88,7 +88,7 @@ pub struct Leader {
     errands: mpsc::Sender<Errand>,
 
     waiting: Vec<(Milestone, RpcReplyPort<Bytes>)>,
-    submitter_heard: Instant,
+    submitter_silence: Vigil,
     _tasks: [Spawned; 3],
 }
 
@@ -139,7 +139,7 @@ impl Leader {
             unwritten,
             errands,
             waiting: Vec::new(),
-            submitter_heard: Instant::now(),
+            submitter_silence: Vigil::begin(),
         };
         if leader.term().number > 1 {
             leader.call_the_roll();
@@ -214,7 +214,7 @@ impl Leader {
 
     fn tick(&mut self) {
         self.schedule.tick();
-        if self.submitter_heard.elapsed() > LEASE {
+        if self.submitter_silence.has_outlasted(LEASE) {
             self.let_go();
         }
     }
