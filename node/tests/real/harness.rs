@@ -23,7 +23,9 @@ pub fn dunlin(folder: &Path, args: &[&str]) -> Command {
         .current_dir(folder)
         .env("HOME", folder)
         .env("XDG_DATA_HOME", folder)
-        .env("XDG_STATE_HOME", folder);
+        .env("XDG_STATE_HOME", folder)
+        // The tests' swarms keep off each other's ports through a ledger there.
+        .env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
     for variable in ["DUNLIN_SWARM", "DUNLIN_CONNECT", "DUNLIN_SECRET_FILE"] {
         command.env_remove(variable);
     }

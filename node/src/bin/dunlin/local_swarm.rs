@@ -9,7 +9,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs::{self, DirBuilder, File},
     io::Write,
-    net::{Ipv4Addr, TcpListener, TcpStream},
+    net::TcpStream,
     os::unix::{fs::DirBuilderExt, process::CommandExt},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
@@ -19,12 +19,9 @@ use anyhow::{Context, Result};
 use dunlin_gossip::{Env, Secret};
 use serde::{Deserialize, Serialize};
 
-use crate::{cli::Global, exit::Failure};
+use crate::{cli::Global, exit::Failure, ports::Ledger};
 
 const PLAN: &str = "swarm.json";
-/// Below the ports that the system gives to outgoing connections, so that one of those cannot
-/// take a node's port while the node is down.
-const PORTS: std::ops::Range<u16> = 10_000..32_000;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LocalNode {
@@ -130,15 +127,13 @@ impl LocalSwarm {
         self.plan.nodes.iter().map(|node| node.addr.clone()).collect()
     }
 
-    /// Adds a node to the plan, on ports that are free now.
+    /// Adds a node to the plan, on ports that are free now and no other swarm's.
     pub fn plan_a_node(&mut self) -> Result<()> {
         let ports =
             |node: &LocalNode| [&node.addr, &node.http, &node.s3, &node.flight].map(String::clone);
-        let (env, mut taken) =
-            (Env::system(), BTreeSet::from_iter(self.plan.nodes.iter().flat_map(ports)));
-        let random_port = |_| PORTS.start + env.random::<u16>() % PORTS.len() as u16;
-        let free = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok()?.local_addr().ok();
-        let mut candidates = (0..1000).map(random_port).filter_map(free).map(|a| a.to_string());
+        let mut taken = BTreeSet::from_iter(self.plan.nodes.iter().flat_map(ports));
+        let ledger = Ledger::of_this_user();
+        let mut candidates = ledger.claim_for(&self.folder).map(|addr| addr.to_string());
         let mut next =
             || candidates.find(|addr| taken.insert(addr.clone())).context("no port is free");
         let (addr, http, s3, flight) = (next()?, next()?, next()?, next()?);

@@ -16,6 +16,7 @@ mod logging;
 mod manual;
 mod members;
 mod node;
+mod ports;
 mod print;
 mod progress;
 mod rows;
