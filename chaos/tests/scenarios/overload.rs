@@ -177,6 +177,23 @@ async fn filters_and_joins_change_their_ways_and_not_their_results() -> Result<(
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_join_lets_a_side_go_that_its_last_rows_made_too_large() -> Result<()> {
+    let swarm = Peers::start(1, &[]).await?;
+    let peer = &swarm.nodes[0];
+    let script = format!(
+        "{READINGS}; CREATE MUTABLE DATAFRAME names (v BIGINT PRIMARY KEY, name VARCHAR);
+         CREATE QUERY pairs AS SELECT n, note, name FROM readings LEFT JOIN names USING (v)"
+    );
+    rows(peer, &script).await?;
+    for n in 0..3 {
+        let reading = json!({ "n": n, "v": n, "note": "x".repeat(400_000) });
+        peer.stream("readings").push([reading]).await?;
+        settled(peer).await?;
+    }
+    until_told(peer, "pairs", "left side by its index").await
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_proxy_sends_what_the_queries_of_the_moment_need() -> Result<()> {
     let swarm = Peers::start(1, &[]).await?;
     let peer = &swarm.nodes[0];

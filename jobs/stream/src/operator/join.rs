@@ -232,11 +232,6 @@ impl Operator for Joining {
     }
 
     async fn work(&mut self, book: &mut Book) -> Result<()> {
-        for (side, name) in self.sides.iter_mut().zip(["left", "right"]) {
-            if let Some(way) = side.review(book).await? {
-                self.decision = Some(format!("searches the join's {name} side {way}"));
-            }
-        }
         let (found, ended) = self.search(book).await?;
         let passes = self.passing(book, &found)?;
         let matches = found.into_iter().zip(passes).filter_map(|(it, passes)| passes.then_some(it));
@@ -264,6 +259,12 @@ impl Operator for Joining {
                 (true, true) => self.sides[probe.side].insert(book, &key, &value),
                 (true, false) => self.sides[probe.side].remove(book, &key, &value),
                 (false, _) => {}
+            }
+        }
+        // Last, since no more rows may come.
+        for (side, name) in self.sides.iter_mut().zip(["left", "right"]) {
+            if let Some(way) = side.review(book).await? {
+                self.decision = Some(format!("searches the join's {name} side {way}"));
             }
         }
         Ok(())
