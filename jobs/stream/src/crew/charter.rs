@@ -30,7 +30,7 @@ impl Charter {
         Self { leader, nodes: BTreeMap::new(), failures: BTreeMap::new(), homes, decisions }
     }
 
-    pub fn note(&mut self, account: &Account, now: Timestamp) {
+    pub fn note(&mut self, account: &Account) {
         let fragment = account.fragment;
         match &account.failure {
             Some((cause, _)) => _ = self.failures.insert(fragment, cause.clone()),
@@ -38,8 +38,8 @@ impl Charter {
             None => {}
         }
         self.homes.extend(account.move_to.map(|node| (fragment, node)));
-        for (topic, text) in &account.decisions {
-            self.decisions.insert((fragment, *topic), (now, text.clone()));
+        for (topic, decision) in &account.decisions {
+            self.decisions.insert((fragment, *topic), decision.clone());
         }
     }
 

@@ -210,7 +210,7 @@ impl Manager {
                         .flat_map(|it| &it.failure)
                         .any(|(_, span)| *span > MOVED_AFTER);
                     for account in accounts {
-                        charter.note(&account, store.rpc().env.now());
+                        charter.note(&account);
                         self.read_to.insert(account.fragment, account.read_to);
                     }
                     has_failed
@@ -221,7 +221,7 @@ impl Manager {
             self.ordered.insert(node);
         }
         charter.tidy();
-        // Workers tell of a decision once, so it is kept even if it cannot be written yet.
+        // A fragment that has moved does not repeat its decisions, so they are kept until written.
         self.is_unwritten |= charter != written;
         if self.is_unwritten {
             let (files, path, label) =

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use dunlin_gossip::{Call, Contact, NodeId, seam::Lane};
+use dunlin_gossip::{
+    Call, Contact, NodeId,
+    seam::{Lane, Timestamp},
+};
 use dunlin_placement::{Generation, Version};
 use dunlin_query::stream::ObjectId;
 use serde::{Deserialize, Serialize};
@@ -33,8 +36,8 @@ pub struct Account {
     /// Why it has not worked, and for how long.
     pub failure: Option<(String, Duration)>,
     pub move_to: Option<NodeId>,
-    /// Since the last account.
-    pub decisions: BTreeMap<Topic, String>,
+    /// The last of each topic. Every account repeats them, since one may be lost.
+    pub decisions: BTreeMap<Topic, (Timestamp, String)>,
 }
 
 impl Call for Order {

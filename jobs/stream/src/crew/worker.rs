@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use dunlin_dag::threads;
+use dunlin_gossip::seam::Timestamp;
 use dunlin_placement::{Error as Cause, Grant, Version};
 use dunlin_query::{Error, Reach, stream::ObjectId};
 use futures::FutureExt;
@@ -13,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::protocol::{Account, Leads, Order, Term, Vouch};
 use crate::{
     Result,
-    fragment::{self, Liaison, Site},
+    fragment::{self, Liaison, Site, Topic},
     intake::Keepers,
     plan::FragmentId,
     steward::{Advise, Report, Sample, Survey},
@@ -33,6 +34,7 @@ struct Running {
     failure: Option<(String, Instant, Instant)>,
     /// When it was last surveyed, and how long its oldest event had waited then.
     surveyed: Option<(Instant, Duration)>,
+    decisions: BTreeMap<Topic, (Timestamp, String)>,
 }
 
 struct Orders {
@@ -139,11 +141,14 @@ impl Worker {
             orders.defined == defined && order.fragments.iter().any(|(it, _)| it == id)
         });
         (orders.term, orders.defined, orders.renewed) = (term, defined, Instant::now());
+        let now = self.site.library.store.rpc().env.now();
         let account = |&(fragment, trim_to): &(FragmentId, u64)| {
             let running = orders.running.entry(fragment).or_default();
             running.carry_on(&self.site, order, fragment);
             let mut liaison = running.liaison.lock();
             liaison.trim_to = trim_to;
+            let decided = std::mem::take(&mut liaison.decisions).into_iter();
+            running.decisions.extend(decided.map(|(topic, text)| (topic, (now, text))));
             let failure =
                 running.failure.as_ref().map(|(cause, since, _)| (cause.clone(), since.elapsed()));
             Account {
@@ -152,7 +157,7 @@ impl Worker {
                 is_working: liaison.is_working,
                 failure,
                 move_to: liaison.advice().and_then(|it| it.move_to.as_ref()).map(|it| it.0),
-                decisions: std::mem::take(&mut liaison.decisions),
+                decisions: running.decisions.clone(),
             }
         };
         Some(order.fragments.iter().map(account).collect())

@@ -64,7 +64,7 @@ pub struct Liaison {
     pub is_working: bool,
     /// Since the last survey.
     pub usage: Usage,
-    /// That its manager has yet to be told.
+    /// Since the last order.
     pub decisions: BTreeMap<Topic, String>,
     advice: Option<(Advice, Instant)>,
 }
